@@ -21,6 +21,7 @@ namespace rpdk {
     X(rx_drop_pkey)             \
     X(rx_drop_qkey)             \
     X(rx_drop_no_receive)       \
+    X(rx_drop_too_long)         \
     X(rx_drop_out_of_sequence)  \
     X(rx_drop_stale_response)   \
     X(rx_drop_invalid_request)  \

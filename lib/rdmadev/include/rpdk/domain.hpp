@@ -21,6 +21,7 @@ class Ah;
 class Mr;
 class Mw;
 class Pd;
+struct RegionSetup;
 }  // namespace driver
 
 class ProtectionDomain;
@@ -56,7 +57,7 @@ public:
 
 private:
     friend class ProtectionDomain;
-    static Result<MemoryRegion> adopt(Result<std::shared_ptr<driver::Mr>> region);
+    static Result<MemoryRegion> create(const std::shared_ptr<driver::Pd>& domain, const driver::RegionSetup& setup);
     void copy_keys() noexcept;
 
     // Copies, so that slice() is inline.

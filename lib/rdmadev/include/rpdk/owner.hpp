@@ -15,13 +15,12 @@ public:
     Owner() = default;
     Owner(Owner&&) noexcept = default;
     Owner& operator=(Owner&&) noexcept = default;
+    ~Owner() = default;
 
     explicit operator bool() const noexcept { return object_ != nullptr; }
     void reset() noexcept { object_.reset(); }
 
 protected:
-    ~Owner() = default;
-
     std::shared_ptr<Object> object_;
 
     friend struct Access;

@@ -1,0 +1,239 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "base/list.hpp"
+#include "base/timer_wheel.hpp"
+#include "common/host_queues.hpp"
+#include "common/ib_link.hpp"
+#include "ib/transport.hpp"
+
+namespace rpdk {
+
+template <class Link>
+class IbDevice;
+template <class Link>
+class IbWorker;
+
+/// A QP that runs the InfiniBand transport on the host. It is that transport's ib::Host.
+template <class Link>
+class IbQp final : public HostQp {
+public:
+    using Route = typename Link::Route;
+
+    IbQp(IbDevice<Link>& device, std::uint64_t domain, const driver::QpSetup& setup, std::uint32_t qp_number)
+        : HostQp{device, domain, setup},
+          device_{device},
+          worker_{static_cast<IbWorker<Link>&>(worker())},
+          transport_{ib::service_of(setup.type)} {
+        set_number(qp_number);
+    }
+
+    ~IbQp() override {
+        stop_from_outside();
+        for (const IpAddress& group : groups_) { worker_.groups.remove(group, this); }
+        device_.retire_qp(number());
+    }
+
+    void submit() noexcept override {
+        sends().submit();
+        worker_.transmit_now(*this);
+    }
+
+    Result<ibv_qp_attr> query() const override {
+        ibv_qp_attr current = attributes();
+        current.sq_draining = state() == IBV_QPS_SQD && !transport_.drained() ? 1 : 0;
+        return current;
+    }
+
+    Result<> attach_multicast(const IpAddress& group) override {
+        if (std::ranges::find(groups_, group) != groups_.end()) { return {}; }
+        RPDK_TRY(worker_.groups.add(group, this));
+        groups_.push_back(group);
+        return {};
+    }
+
+    Result<> detach_multicast(const IpAddress& group) override {
+        if (std::erase(groups_, group) == 0) { return invalid("the QP is not attached to " + group.str()); }
+        worker_.groups.remove(group, this);
+        return {};
+    }
+
+    // ---- For the worker.
+
+    template <class Arrival>
+    void receive(const ib::Packet& packet, const Arrival& arrival) noexcept {
+        if (state() < IBV_QPS_RTR || state() == IBV_QPS_ERR) [[unlikely]] { return count(Counter::rx_drop_qp_state); }
+        if (!transport_.admits(*this, packet)) [[unlikely]] { return; }
+        if (is_datagram()) {
+            if (packet.destination_qp() != multicast_qp && !arrival.is_for_us()) {
+                return count(Counter::rx_drop_not_ours);
+            }
+        } else if (!arrival.came_by(route_)) [[unlikely]] {
+            return count(Counter::rx_drop_wrong_source);
+        } else if (state() == IBV_QPS_RTR && !std::exchange(heard_from_peer_, true)) [[unlikely]] {
+            raise(IBV_EVENT_COMM_EST);
+        }
+        transport_.receive(*this, packet, arrival.origin());
+        attend();
+    }
+
+    void expire() noexcept {
+        transport_.expire(*this);
+        worker_.timers.set(timer_, transport_.deadline());
+        attend();
+    }
+
+    /// Sends up to `room` packets, and a lone ACK only if `acknowledge`. Returns whether there may be more.
+    bool transmit(unsigned room, bool acknowledge) noexcept {
+        if (state() < IBV_QPS_RTR || state() == IBV_QPS_ERR) { return false; }
+        if (!is_datagram() && !aim_at(route_)) [[unlikely]] { return false; }
+
+        // Responses get half of the room first and what is left last, so that neither direction starves the other.
+        unsigned sent = 0;
+        if (acknowledge || transport_.owes_promptly()) { sent += transport_.respond(*this, room - room / 2); }
+        if (is_sending() && !failing()) { sent += transport_.request(*this, room - sent); }
+        if (transport_.owes_promptly() && !failing()) { sent += transport_.respond(*this, room - sent); }
+        settle();
+        return sent == room;
+    }
+
+    ListNode<IbQp> ready_node{this};
+    ListNode<IbQp> owing_node{this};
+
+    // ---- For the transport.
+
+    static constexpr unsigned psn_bits = Link::psn_bits;
+
+    [[nodiscard]] const ib::Settings& settings() const noexcept { return settings_; }
+    [[nodiscard]] Time now() const noexcept { return worker_.now(); }
+    [[nodiscard]] std::uint32_t window_share() const noexcept { return worker_.window_share(); }
+    void count(Counter counter) noexcept { worker_.counters.add(counter); }
+
+    [[nodiscard]] ib::Aim aim(const Destination& destination) noexcept {
+        const Route* const route = device_.find_route(destination.handle, domain());
+        if (route == nullptr) { return ib::Aim::invalid; }
+        return aim_at(*route) ? ib::Aim::ready : ib::Aim::wait;
+    }
+
+    [[nodiscard]] std::byte* start_packet() noexcept { return worker_.link.start_packet(*aimed_); }
+    void send_packet(std::uint32_t bytes) noexcept { worker_.link.send_packet(*aimed_, bytes); }
+
+private:
+    static constexpr Duration resolution_recheck = std::chrono::microseconds{20};
+
+    [[nodiscard]] bool is_sending() const noexcept { return state() == IBV_QPS_RTS || state() == IBV_QPS_SQD; }
+
+    /// False while the next hop is being resolved: packets wait for that, rather than being lost.
+    bool aim_at(const Route& route) noexcept {
+        aimed_ = &route;
+        if (route.reachability() != driver::Reachability::resolving) [[likely]] { return true; }
+        worker_.timers.set(timer_, now() + resolution_recheck);
+        return false;
+    }
+
+    /// A failure cannot wait, since the next packet would find the transport broken. The rest is done once a turn.
+    void attend() noexcept {
+        if (failing()) [[unlikely]] { enter_failure(); }
+        worker_.schedule(*this);
+    }
+
+    /// Brings the worker's lists and timers up to date with the transport.
+    void settle() noexcept {
+        if (failing()) [[unlikely]] { return enter_failure(); }
+        if (transport_.owes_anything()) { worker_.owe(*this); }
+        worker_.timers.set(timer_, transport_.deadline());
+        set_busy(transport_.in_flight());
+        if (announce_drained_ && transport_.drained()) [[unlikely]] {
+            announce_drained_ = false;
+            raise(IBV_EVENT_SQ_DRAINED);
+        }
+    }
+
+    void set_busy(bool busy) noexcept {
+        if (busy != std::exchange(busy_, busy)) { worker_.add_busy(busy ? 1 : -1); }
+    }
+
+    void enter_failure() noexcept {
+        // Flushing to SQE may overflow a CQ, which leads on to ERR.
+        while (failing()) {
+            if (failure() == IBV_QPS_ERR) { stop(); }
+            flush(failure());
+        }
+    }
+
+    /// Leaves the wire, but first sends a waiting ACK: the program may have seen that message and acted on it.
+    void stop() noexcept {
+        if (transport_.owes_anything() && !transport_.owes_promptly() && !lost_completion() &&
+            worker_.link.room() != 0 && aim_at(route_)) {
+            transport_.respond(*this, 1);
+            worker_.link.flush(now());
+        }
+        transport_ = ib::Transport<IbQp>{ib::service_of(type())};
+        announce_drained_ = false;
+        set_busy(false);
+    }
+
+    void stop_from_outside() noexcept {
+        const auto section = worker_.enter();
+        stop();
+    }
+
+    Result<> apply(const ibv_qp_attr& next, unsigned mask) override {
+        const ibv_qp_state from = state();
+        const ibv_qp_state to = next.qp_state;
+        if (to == IBV_QPS_RESET || to == IBV_QPS_ERR) {
+            stop_from_outside();
+            to == IBV_QPS_ERR ? flush(IBV_QPS_ERR) : clear();
+            route_ = {};
+            heard_from_peer_ = false;
+            return {};
+        }
+        if (from == IBV_QPS_SQD && !transport_.drained()) {
+            return rpdk::fail(std::errc::device_or_resource_busy, "the send queue is still draining",
+                              "poll until IBV_EVENT_SQ_DRAINED, or until sq_draining is 0");
+        }
+        if ((mask & IBV_QP_AV) != 0) {
+            route_ = RPDK_TRY(device_.route(next.ah_attr, {ib::service_of(type()), number(), next.dest_qp_num}));
+        }
+
+        settings_ = settings_from(next);
+        transport_.reserve_reads(next.max_dest_rd_atomic);
+        if (from == IBV_QPS_INIT) { transport_.start_receiving(next.rq_psn); }
+        if (from == IBV_QPS_RTR) { transport_.start_sending(*this, next.sq_psn); }
+        announce_drained_ = next.en_sqd_async_notify != 0;
+        worker_.schedule(*this);
+        return {};
+    }
+
+    [[nodiscard]] ib::Settings settings_from(const ibv_qp_attr& next) const {
+        return {.qp = number(),
+                .peer_qp = next.dest_qp_num,
+                .mtu = mtu_bytes(is_datagram() ? device_.mtu() : next.path_mtu),
+                .qkey = next.qkey,
+                .pkey = device_.pkeys(next.port_num)[next.pkey_index],
+                .access = static_cast<std::uint8_t>(next.qp_access_flags & access_remote),
+                .max_reads_out = next.max_rd_atomic,
+                .max_reads_in = next.max_dest_rd_atomic,
+                .ack_timeout = next.timeout,
+                .retry_count = next.retry_cnt,
+                .rnr_retry_count = next.rnr_retry,
+                .rnr_delay = next.min_rnr_timer,
+                .draining = next.qp_state == IBV_QPS_SQD};
+    }
+
+    IbDevice<Link>& device_;
+    IbWorker<Link>& worker_;
+    ib::Settings settings_;
+    bool busy_ = false;
+    bool heard_from_peer_ = false;
+    bool announce_drained_ = false;
+    ib::Transport<IbQp> transport_;
+    Route route_{};
+    const Route* aimed_ = nullptr;
+    typename TimerWheel<IbQp>::Timer timer_{this};
+    std::vector<IpAddress> groups_;
+};
+
+}  // namespace rpdk

@@ -1,0 +1,114 @@
+#pragma once
+
+#include <algorithm>
+
+#include "common/ib_qp.hpp"
+#include "common/multicast_groups.hpp"
+#include "ib/mad.hpp"
+
+namespace rpdk {
+
+/// The event loop of one lcore: it runs its QPs over its link.
+template <class Link>
+class IbWorker final : public HostWorker {
+public:
+    using Qp = IbQp<Link>;
+
+    /// `window` bounds the packets that its QPs together have in flight. The link gets this worker, then the rest.
+    template <class... Arguments>
+    IbWorker(IbDevice<Link>& owner, unsigned number, std::uint32_t window, Arguments&&... arguments)
+        : HostWorker{owner},
+          index{number},
+          link{*this, std::forward<Arguments>(arguments)...},
+          device_{owner},
+          window_{window},
+          window_share_{window} {
+        static_assert(IbLink<Link>);
+    }
+
+    void poll() noexcept override {
+        now_ = link.now();
+        {
+            const auto section = enter();
+            // These ACKs have waited since the last turn, so that a reply from the program could go ahead of them.
+            if (!owing_.empty()) { drain(owing_, true); }
+            link.receive();
+            timers.advance(now_, [](Qp& qp) { qp.expire(); });
+            drain(ready_, false);
+        }
+        link.after_turn(now_);
+    }
+
+    // ---- For the link.
+
+    /// `qp` is what IbDevice::find_qp() gave, and if not null it is this worker's.
+    template <class Arrival>
+    void deliver(Qp* qp, const ib::Packet& packet, const Arrival& arrival) noexcept {
+        if (qp == nullptr) [[unlikely]] { return deliver_to_group(packet, arrival); }
+        qp->receive(packet, arrival);
+        if (qp->number() == ib::gsi_qp) [[unlikely]] { device_.alarm.ring(); }
+    }
+
+    // ---- For QPs.
+
+    /// The time at the start of this turn.
+    [[nodiscard]] Time now() const noexcept { return now_; }
+
+    void schedule(Qp& qp) noexcept { ready_.push_back(qp.ready_node); }
+    void owe(Qp& qp) noexcept { owing_.push_back(qp.owing_node); }
+
+    void transmit_now(Qp& qp) noexcept {
+        now_ = link.now();
+        const auto section = enter();
+        schedule(qp);
+        drain(ready_, false);
+    }
+
+    /// QPs with packets in flight share the window equally. Each keeps a few, so none waits for another's dead peer.
+    [[nodiscard]] std::uint32_t window_share() const noexcept { return window_share_; }
+    void add_busy(int change) noexcept {
+        busy_qps_ += change;
+        window_share_ = busy_qps_ <= 1 ? window_ : std::max(window_ / busy_qps_, std::min(window_, 4U));
+    }
+
+    const unsigned index;
+    Link link;
+    TimerWheel<Qp> timers;
+    MulticastGroups<Qp> groups;
+
+private:
+    /// So that one long message cannot keep the worker from receiving.
+    static constexpr unsigned bursts_per_turn = 2;
+
+    /// Gives each QP in turn what room the link has, and sends the bursts.
+    void drain(List<Qp>& list, bool acknowledge) noexcept {
+        for (unsigned burst = 0; burst < bursts_per_turn; ++burst) {
+            unsigned room = 0;
+            while (!list.empty() && (room = link.room()) != 0) {
+                Qp& qp = list.pop_front();
+                if (qp.transmit(room, acknowledge)) { schedule(qp); }
+            }
+            link.flush(now_);
+            if (list.empty()) { return; }
+        }
+    }
+
+    template <class Arrival>
+    void deliver_to_group(const ib::Packet& packet, const Arrival& arrival) noexcept {
+        const auto members = groups.members(arrival.destination());
+        if (packet.destination_qp() != multicast_qp || members.empty()) {
+            return counters.add(Counter::rx_drop_unknown_qp);
+        }
+        for (Qp* const member : members) { member->receive(packet, arrival); }
+    }
+
+    IbDevice<Link>& device_;
+    Time now_{};
+    List<Qp> ready_;  ///< QPs that may have something to send.
+    List<Qp> owing_;  ///< QPs that owe an ACK.
+    std::uint32_t window_;
+    std::uint32_t window_share_;
+    std::uint32_t busy_qps_ = 0;
+};
+
+}  // namespace rpdk

@@ -1,0 +1,1 @@
+sources += files('buffer.cpp', 'clock.cpp', 'log.cpp', 'quiescence.cpp', 'resident.cpp')

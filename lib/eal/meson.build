@@ -1,0 +1,1 @@
+sources += files('command_line.cpp', 'eal.cpp')

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+
+#include "ib/host.hpp"
+
+// Moves payload between packets and registered memory. Keys are checked for each packet, and no pointer is kept.
+
+namespace rpdk::ib {
+
+/// Visits `length` bytes of a scatter list from `offset` on, which the list must hold.
+template <class H, class Visit>
+inline bool visit_entries(H& host, KeyUser who, const ibv_sge* entry, std::uint32_t offset, std::uint32_t length,
+                          unsigned rights, Visit visit) noexcept {
+    for (; length != 0; ++entry) {
+        if (offset >= entry->length) {
+            offset -= entry->length;
+            continue;
+        }
+        const std::uint32_t piece = std::min(length, entry->length - offset);
+        if (!host.access(who, entry->lkey, entry->addr + offset, piece, rights, visit)) { return false; }
+        length -= piece;
+        offset = 0;
+    }
+    return true;
+}
+
+template <class H>
+inline bool gather(H& host, const SendWqe& wqe, std::uint32_t offset, std::uint32_t length, std::byte* to) noexcept {
+    if (wqe.has(IBV_SEND_INLINE)) {
+        copy_bytes(to, {wqe.inline_data() + offset, length});
+        return true;
+    }
+    return visit_entries(host, KeyUser::qp, wqe.entries().data(), offset, length, access_local_read,
+                         [&](MutableBytes piece) { to = copy_bytes(to, piece); });
+}
+
+template <class H>
+inline bool scatter(H& host, KeyUser who, std::span<const ibv_sge> entries, std::uint32_t offset, Bytes data) noexcept {
+    const std::byte* from = data.data();
+    return visit_entries(host, who, entries.data(), offset, static_cast<std::uint32_t>(data.size()), access_local_write,
+                         [&](MutableBytes piece) {
+                             copy_bytes(piece.data(), {from, piece.size()});
+                             from += piece.size();
+                         });
+}
+
+/// Programs poll the last byte or word of a WRITE, and memcpy() promises no order; so that is stored last, and whole.
+inline void place_end_last(MutableBytes to, const std::byte* from) noexcept {
+    const auto finish = [&]<class Word>(Word /*kind*/) {
+        const std::size_t body = to.size() - sizeof(Word);
+        auto* const end = reinterpret_cast<Word*>(copy_bytes(to.data(), {from, body}));
+        std::atomic_ref{*end}.store(load<Word>(from + body), std::memory_order_release);
+    };
+    if (to.size() >= 8 && reinterpret_cast<std::uintptr_t>(to.data() + to.size()) % 8 == 0) {
+        finish(std::uint64_t{});
+    } else {
+        finish(std::uint8_t{});
+    }
+}
+
+}  // namespace rpdk::ib

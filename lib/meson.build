@@ -1,0 +1,5 @@
+subdir('base')
+subdir('rdmadev')
+subdir('net')
+subdir('ib')
+subdir('eal')

@@ -1,0 +1,1 @@
+sources += files('interface.cpp', 'neighbours.cpp', 'stack.cpp')

@@ -1,0 +1,5 @@
+gtest = [dependency('gtest'), dependency('gmock')]
+
+subdir('conformance')
+subdir('tools')
+subdir('bench')
