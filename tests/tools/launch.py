@@ -33,8 +33,8 @@ class Process(contextlib.AbstractContextManager):
     def __exit__(self, *_):
         self._child.kill()
         self._child.wait()
-        self._out.close()
-        self._err.close()
+        for file in filter(None, (self._child.stdin, self._out, self._err)):
+            file.close()
 
     def __str__(self):
         return f"{' '.join(self.command)}\nstatus: {self._child.poll()}\nstdout:\n{self.out}\nstderr:\n{self.err}"

@@ -1,0 +1,20 @@
+python = find_program('python3')
+tool_environment = {
+  'RPDK_PERF': rpdk_perf.full_path(),
+  'RPDK_SANITIZED': get_option('b_sanitize') == 'none' ? '' : 'yes',
+}
+
+# Each has two processes that poll, so none runs beside another test.
+foreach name : ['command_line', 'transfers', 'corruption', 'endings', 'short_runs', 'wire', 'quickstart']
+  test(
+    name,
+    python,
+    args: ['-B', files('tap.py'), 'test_' + name],
+    env: tool_environment,
+    depends: rpdk_perf,
+    protocol: 'tap',
+    suite: 'tools',
+    is_parallel: false,
+    timeout: 400,
+  )
+endforeach
