@@ -2,7 +2,7 @@
 //
 // Plain WRITEs and READs ask nothing of the server. In every other case it opens each burst first, by posting receives
 // and filling what is to be read, and gives credit for it: not every transport can wait for a missing receive. A
-// verified burst of WRITEs or READs ends with a notice, an empty SEND, which tells the server that it is over.
+// verified burst of WRITEs or READs ends with a notice, a small SEND, which tells the server that it is over.
 
 #include <limits>
 
@@ -93,6 +93,7 @@ private:
         QueuePair& qp = qp_of(burst);
         sent_[burst % window_.bursts] = now_;
         SendRequest last = verify_ ? enqueue_verified(qp, burst) : enqueue_plain(qp);
+        if (!session_.alive()) { return; }  // The burst may be half filled.
         last.id = burst;
         last.flags |= IBV_SEND_SIGNALED;
         session_.check(qp.post(last));
@@ -116,7 +117,7 @@ private:
         session_.check(qp.enqueue(*held));
 
         // Unfenced, the notice would let the server refill what a READ has yet to fetch.
-        return {.opcode = IBV_WR_SEND, .flags = opcode_ == IBV_WR_RDMA_READ ? unsigned{IBV_SEND_FENCE} : 0};
+        return {.flags = opcode_ == IBV_WR_RDMA_READ ? unsigned{IBV_SEND_FENCE} : 0, .local = session_.notice()};
     }
 
     void complete(std::uint64_t burst) {
@@ -188,7 +189,7 @@ private:
             });
         } else {
             if (opcode_ == IBV_WR_RDMA_READ) { fill(burst); }
-            session_.check(qp.enqueue_receive({.id = last | ends_burst}));
+            session_.check(qp.enqueue_receive({.id = last | ends_burst, .local = session_.notice()}));
         }
         qp.submit_receives();
     }

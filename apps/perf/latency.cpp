@@ -135,6 +135,7 @@ void play_verified(Session& session, Player& player, Meter& meter) {
     meter.start(Clock::now());
     while (meter.running()) {
         player.compose();
+        if (!session.alive()) { return; }
         const Time sent = Clock::now();
         player.send();
         player.await();

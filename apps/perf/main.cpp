@@ -37,6 +37,7 @@ void lead(Session& session, const Report& report, const Options& options) {
     Run run{.index = 0, .size = options.sizes.front()};
     measure(session, run, std::min(options.duration / 4, longest_warm_up));
     for (const std::uint32_t size : options.sizes) {
+        if (!session.alive()) { return; }
         run = {.index = run.index + 1, .size = size};
         const Measurement measurement = measure(session, run, options.duration);
         if (!session.alive()) { return; }

@@ -17,7 +17,7 @@ public:
 
     [[nodiscard]] std::uint64_t first_word(std::uint64_t message) const noexcept {
         const std::uint64_t stream = 2 * run_.index + static_cast<std::uint64_t>(flow_) + 1;
-        const std::uint64_t mixed = (stream << 48 ^ message) * 0x9e3779b97f4a7c15;
+        const std::uint64_t mixed = (stream * 0xbf58476d1ce4e5b9 + message) * 0x9e3779b97f4a7c15;
         return mixed ^ mixed >> 32;
     }
 

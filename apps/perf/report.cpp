@@ -73,7 +73,9 @@ void Report::print_trouble() const {
     std::string list;
     for (const auto& [name, value] : device_.counters()) {
         const bool trouble = name.find("drop") != std::string_view::npos || name.starts_with("retry");
-        if (trouble && value != 0) { list += fmt::format("{} {} {}", list.empty() ? "" : ",", name, value); }
+        if (trouble && value != 0 && name != "rx_drop_not_ours") {
+            list += fmt::format("{} {} {}", list.empty() ? "" : ",", name, value);
+        }
     }
     if (!list.empty()) { fmt::print(json_ ? stderr : stdout, "drops and retries:{}\n", list); }
 }

@@ -65,7 +65,7 @@ Result<Session> Session::create(const Device& device, const Plan& plan, const Op
     session.memory_ = RPDK_TRY(Buffer::allocate(plan.memory_bytes(), device.info().numa_node));
     session.region_ = RPDK_TRY(pd.register_memory(session.memory_.bytes(), access));
 
-    session.messages_.resize(2 * control_depth);
+    session.messages_.resize(2 * control_depth + 1);
     session.messages_region_ =
         RPDK_TRY(pd.register_memory(std::as_writable_bytes(std::span{session.messages_}), IBV_ACCESS_LOCAL_WRITE));
 
@@ -83,7 +83,7 @@ Result<> Session::create_queues(const Device& device, const ProtectionDomain& pd
     control_.qp =
         RPDK_TRY(pd.create_qp({.send_cq = &cq_, .send_depth = control_depth, .receive_depth = control_depth}));
     RPDK_TRY(control_.qp.initialize());
-    for (std::uint32_t slot = 0; slot < control_depth; ++slot) { post_control_receive(slot); }
+    for (std::uint32_t index = 0; index < control_depth; ++index) { post_control_receive(index); }
 
     const ibv_wr_opcode opcode = plan_.test().opcode;
     if (opcode == IBV_WR_SEND || opcode == IBV_WR_RDMA_WRITE) {
@@ -114,17 +114,15 @@ SendRequest Session::request(std::uint64_t local, std::uint64_t remote, std::uin
 
 void Session::send(Say what, std::span<const std::byte> body) {
     if (messages_sent_ - messages_delivered_ == control_depth) { return fail(explain(IBV_WC_RETRY_EXC_ERR, peer_)); }
-    const std::uint64_t slot = control_depth + messages_sent_++ % control_depth;
-    messages_[slot].what = what;
-    std::copy(body.begin(), body.end(), messages_[slot].body.begin());
-    check(control_.qp.post({.id = control_id + slot,
-                            .flags = IBV_SEND_SIGNALED,
-                            .local = messages_region_.slice(slot * sizeof(Message), sizeof what + body.size())}));
+    const std::uint64_t index = control_depth + messages_sent_++ % control_depth;
+    messages_[index].what = what;
+    std::copy(body.begin(), body.end(), messages_[index].body.begin());
+    check(control_.qp.post(
+        {.id = control_id + index, .flags = IBV_SEND_SIGNALED, .local = slot(index, header_bytes + body.size())}));
 }
 
-void Session::post_control_receive(std::uint64_t slot) {
-    check(control_.qp.post_receive(
-        {.id = control_id + slot, .local = messages_region_.slice(slot * sizeof(Message), sizeof(Message))}));
+void Session::post_control_receive(std::uint64_t index) {
+    check(control_.qp.post_receive({.id = control_id + index, .local = slot(index, sizeof(Message))}));
 }
 
 void Session::handle(const ibv_wc& completion) {
@@ -132,17 +130,17 @@ void Session::handle(const ibv_wc& completion) {
         if (alive_) { fail(explain(completion.status, peer_)); }
         return;
     }
-    const std::uint64_t slot = completion.wr_id - control_id;
-    if (slot >= control_depth) {
+    const std::uint64_t index = completion.wr_id - control_id;
+    if (index >= control_depth) {
         ++messages_delivered_;
         return;
     }
-    receive(messages_[slot], completion.byte_len);
-    post_control_receive(slot);
+    receive(messages_[index], completion.byte_len);
+    post_control_receive(index);
 }
 
 void Session::receive(const Message& message, std::uint32_t length) {
-    if (length < sizeof message.what || message.what > Say::interrupt) {
+    if (length < header_bytes || message.what > Say::interrupt) {
         return fail({std::errc::protocol_error, peer_ + " talks nonsense", "run the same rpdk-perf at both ends"});
     }
     heard_[static_cast<std::size_t>(message.what)] = {.unread = true, .body = message.body};
@@ -150,7 +148,7 @@ void Session::receive(const Message& message, std::uint32_t length) {
     next_heartbeat_ = std::min(next_heartbeat_, last_heard_ + heartbeat_period);
     if (message.what != Say::farewell) { return; }
 
-    const std::string reason = printable(std::span{message.body}.first(length - sizeof message.what));
+    const std::string reason = printable(std::span{message.body}.first(length - header_bytes));
     if (!reason.empty()) { fail({std::errc::connection_aborted, fmt::format("{} failed: {}", peer_, reason), {}}); }
     peer_left_ = true;
     alive_ = false;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -69,6 +70,9 @@ public:
     /// An unsignalled request of the test's kind, between an offset here and one at the peer.
     [[nodiscard]] SendRequest request(std::uint64_t local, std::uint64_t remote, std::uint32_t size) const noexcept;
 
+    /// The memory of a SEND, or of its receive, whose arrival is all that matters.
+    [[nodiscard]] ibv_sge notice() const noexcept { return slot(2 * control_depth, header_bytes); }
+
     /// One turn. `on_completion` gets the lanes' successful completions.
     template <class OnCompletion>
     void poll(OnCompletion&& on_completion) {
@@ -131,9 +135,13 @@ public:
 
 private:
     struct Message {
+        // Wireshark takes a shorter SEND, or one that starts with a small number, for another protocol's, and broken.
+        std::array<char, 12> tag{"rpdk-perf"};
         Say what{};
-        std::array<std::byte, 252> body{};
+        std::array<std::byte, 240> body{};
     };
+    static constexpr std::uint32_t header_bytes = offsetof(Message, body);
+
     struct Heard {
         bool unread = false;
         decltype(Message::body) body{};
@@ -145,8 +153,11 @@ private:
     Session(const Plan& plan, const Options& options) noexcept;
     Result<> create_queues(const Device& device, const ProtectionDomain& pd);
 
+    [[nodiscard]] ibv_sge slot(std::uint64_t index, std::uint32_t length) const noexcept {
+        return messages_region_.slice(index * sizeof(Message), length);
+    }
     void send(Say what, std::span<const std::byte> body);
-    void post_control_receive(std::uint64_t slot);
+    void post_control_receive(std::uint64_t index);
     void handle(const ibv_wc& completion);
     void receive(const Message& message, std::uint32_t length);
     void tick();
@@ -160,7 +171,7 @@ private:
     std::string peer_;  ///< "the client" or "the server"
 
     Buffer memory_;
-    std::vector<Message> messages_;  ///< Those to receive, then those to send.
+    std::vector<Message> messages_;  ///< Those to receive, those to send, and the notice.
     MemoryRegion region_;
     MemoryRegion messages_region_;
     RemoteMemory peer_memory_{};

@@ -17,6 +17,11 @@ def arguments(test, sizes, seconds, *more):
     return ["--test", test, "--size", ",".join(map(str, sizes_for(test, sizes))), "--seconds", seconds, *more]
 
 
+def shallow(test):
+    """Arguments that keep so little in flight that a relay loses none of it."""
+    return ["--depth", 4] if test.endswith("_bw") else []
+
+
 def table_rows(text):
     """The rows of a table, each as its words."""
     return [words for words in map(str.split, text.splitlines()) if words and words[0].isdigit()]

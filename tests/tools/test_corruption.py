@@ -24,7 +24,7 @@ CASES = (
 
 
 def arguments(test):
-    return perf.arguments(test, [SIZE], 0.1, "--verify", "--json", *(["--depth", 4] if test.endswith("bw") else []))
+    return perf.arguments(test, [SIZE], 0.1, "--verify", "--json", *perf.shallow(test))
 
 
 class Corruption(unittest.TestCase):

@@ -14,13 +14,17 @@ ACKNOWLEDGE, FETCH_ADD, ATOMIC_ACKNOWLEDGE, UD_SEND = 17, 20, 18, 100
 REQUEST, REPLY, READY_TO_USE, DISCONNECT_REQUEST, DISCONNECT_REPLY = 0x10, 0x13, 0x14, 0x15, 0x16
 EXPERT_WARNING = 0x600000
 
+# Both need padding. Wireshark 4.0 takes any SEND of under 16 bytes for a broken RPC-over-RDMA message.
+SIZES = [61, 3001]
+
 
 def dissect(capture):
     """Returns the RoCE opcodes, the connection messages and the complaints, as tshark sees them."""
     fields = ("infiniband.bth.opcode", "infiniband.mad.attributeid", "_ws.malformed", "_ws.expert.severity",
               "frame.number", "_ws.expert.message")
-    command = ["tshark", "-n", "-r", capture, "-o", "ip.check_checksum:TRUE", "-T", "fields",
-               *(f"-e{field}" for field in fields)]
+    command = ["tshark", "-n", "-r", capture, "-o", "ip.check_checksum:TRUE",
+               "-o", "udp.ignore_ipv6_zero_checksum:TRUE",  # RoCEv2 leaves the checking to the ICRC.
+               "-T", "fields", *(f"-e{field}" for field in fields)]
     with launch.Process(command) as tshark:
         rows = [line.split("\t") for line in tshark.await_exit().out.splitlines()]
     complaints = [row for row in rows if row[2] or any(int(level) >= EXPERT_WARNING for level in row[3].split(",")
@@ -33,7 +37,7 @@ class Captures(unittest.TestCase):
         capture = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()), "rpdk.pcap")
         with network.relayed("--record", capture) as (link, _):
             for test in tests:
-                link.measure(perf.PERF, perf.arguments(test, [61, 3001], 0.005, "--verify"), **how)
+                link.measure(perf.PERF, perf.arguments(test, SIZES, 0.005, "--verify", *perf.shallow(test)), **how)
 
         seen, connection_messages, complaints = dissect(capture)
         self.assertEqual(complaints, [])
@@ -47,7 +51,7 @@ class Captures(unittest.TestCase):
 
     def test_roce_v2_over_ipv4(self):
         every_opcode = SENDS | WRITES | READS | {FETCH_ADD, ATOMIC_ACKNOWLEDGE}
-        self.assertEqual(self.check_capture(perf.TESTS[:4], every_opcode), {"0800"})
+        self.assertEqual(self.check_capture(perf.TESTS, every_opcode), {"0800"})
 
     def test_roce_v2_over_ipv6(self):
         self.assertEqual(self.check_capture(["send_lat"], SENDS, address="2001:db8::1"), {"86dd"})
