@@ -1,5 +1,6 @@
 """Runs unittest modules, classes or cases by name, and reports in TAP, so that Meson sees each case and each skip."""
 
+import signal
 import sys
 import traceback
 import unittest
@@ -32,6 +33,7 @@ class TapResult(unittest.TestResult):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwinds, so that no poller is left behind.
     result = TapResult()
     unittest.defaultTestLoader.loadTestsFromNames(sys.argv[1:]).run(result)
     print(f"1..{result.count}")
