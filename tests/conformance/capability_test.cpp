@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <map>
 
 #include "fixture.hpp"
@@ -101,6 +102,11 @@ TEST_P(EachCapability, WorksIfReportedAndElseIsNotSupported) {
 
 INSTANTIATE_TEST_SUITE_P(, EachCapability, testing::Range(0U, capability_count));
 
+bool has_word(std::string text, const std::string& word) {
+    std::replace_if(text.begin(), text.end(), ispunct, ' ');
+    return (' ' + text + ' ').find(' ' + word + ' ') != std::string::npos;
+}
+
 class Limits : public Fixture {
 protected:
     /// One more than the limit must be refused by a message that names the field and the limit.
@@ -110,7 +116,7 @@ protected:
         ASSERT_TRUE(refused(beyond));
         const std::string message = beyond.error().message();
         EXPECT_NE(message.find(field), std::string::npos) << message;
-        EXPECT_NE(message.find(std::to_string(limit)), std::string::npos) << message;
+        EXPECT_TRUE(has_word(message, std::to_string(limit))) << message;
 
         constexpr std::uint32_t affordable = 65536;
         must(call(std::min(limit, affordable)));
@@ -189,7 +195,7 @@ TEST_F(Limits, OfAFastRegion) {
 }
 
 TEST_F(Limits, OfWorkers) {
-    check("worker", info().workers - 1, [&](std::uint32_t index) { return outcome(near.device.worker(index)); });
+    check("worker", info().workers, [&](std::uint32_t count) { return outcome(near.device.worker(count - 1)); });
 }
 
 TEST_F(Limits, OfPrivateData) {

@@ -119,7 +119,9 @@ TEST_F(Datagrams, ToAConnectedQpAreDropped) {
 
 TEST_F(Datagrams, AreNoLongerThanTheMtu) {
     const std::uint32_t mtu = mtu_bytes(must(near.device.query_port()).active_mtu);
-    EXPECT_EQ(near.qp.post(near.request(IBV_WR_SEND, mtu + 1)), PostStatus::too_long);
+    far.post_receive();
+    EXPECT_EQ(near.perform(IBV_WR_SEND, mtu + 1), IBV_WC_LOC_LEN_ERR);
+    EXPECT_TRUE(far.no_completion());
 }
 
 TEST_F(Datagrams, DoNotOverrunAReceiveThatLacksRoomForTheHeader) {
@@ -129,7 +131,16 @@ TEST_F(Datagrams, DoNotOverrunAReceiveThatLacksRoomForTheHeader) {
     // Adapters differ on whether the datagram is dropped or the receive fails.
     ibv_wc entry{};
     EXPECT_TRUE(far.cq.poll({&entry, 1}).empty() || entry.status == IBV_WC_LOC_LEN_ERR);
-    EXPECT_TRUE(far.sink.holds_only(far.sink.bytes(0, grh_bytes + 99)));
+    EXPECT_TRUE(far.sink.untouched_outside(0, grh_bytes + 99));
+}
+
+using HeavyDatagrams = Datagrams;
+
+TEST_F(HeavyDatagrams, ToAVacantAddressCompleteAndLeaveTheQpUsable) {
+    send_along(must(near.device.path_to(rig().vacant)), far.qp.number());
+    expect_lost();
+    near.aim_at(far);
+    deliver(near, far);
 }
 
 using AddressHandles = Datagrams;
@@ -159,10 +170,9 @@ TEST_F(AddressHandles, NeedAPortAndAGidThatExist) {
 
 TEST_F(AddressHandles, LeadElsewhereOnceModified) {
     NEEDS(Capability::address_handle_modify);
-    must(near.handle.modify(must(near.device.path_to(rig().vacant))));
-    EXPECT_EQ(destination_of(near.handle.query()), rig().vacant);
-    expect_lost();
+    send_along(must(near.device.path_to(rig().vacant)), far.qp.number());
     must(near.handle.modify(near.attributes.ah_attr));
+    EXPECT_EQ(destination_of(near.handle.query()), far.address);
     deliver(near, far);
 }
 

@@ -118,6 +118,9 @@ public:
     /// Whether `content` is at `offset` and all else, guards included, is blank.
     [[nodiscard]] AssertionResult holds_only(std::span<const std::byte> content, std::size_t offset = 0) const;
     [[nodiscard]] AssertionResult untouched() const { return holds_only({}); }
+    [[nodiscard]] AssertionResult untouched_outside(std::size_t offset, std::size_t length = std::dynamic_extent) {
+        return holds_only(bytes(offset, length), offset);
+    }
 
 private:
     Bytes storage_;

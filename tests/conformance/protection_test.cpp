@@ -103,7 +103,7 @@ using LocalFaults = Faults;
 TEST_P(LocalFaults, FailTheRequesterAlone) {
     join();
     const bool fetches = opcode == IBV_WR_RDMA_READ || is_atomic(opcode);
-    const Target target{near, fault, write_rights, length};
+    Target target{near, fault, write_rights, length};
     SendRequest request = near.request(opcode, length, (fetches ? far.source : far.sink).remote());
     request.local = target.local;
     far.post_receive();
@@ -113,7 +113,8 @@ TEST_P(LocalFaults, FailTheRequesterAlone) {
     }
     EXPECT_EQ(near.perform(request), IBV_WC_LOC_PROT_ERR);
     near.await_state(IBV_QPS_ERR);
-    EXPECT_TRUE(target.memory.untouched());
+    // The first packets of a READ may land before a later one is found not to fit.
+    EXPECT_TRUE(fault == Fault::past_end ? target.memory.untouched_outside(1) : target.memory.untouched());
     if (supported(IBV_TRANSPORT_IB)) { EXPECT_TRUE(far.no_completion()); }
 }
 
@@ -176,7 +177,7 @@ TEST_F(Protection, AMessageLongerThanItsReceiveFailsBothEnds) {
     if (supported(IBV_TRANSPORT_IB)) { EXPECT_EQ(sent, IBV_WC_REM_INV_REQ_ERR); }
     far.expect(IBV_WC_LOC_LEN_ERR);
     far.await_state(IBV_QPS_ERR);
-    EXPECT_TRUE(far.sink.holds_only(far.sink.bytes(0, 9000)));
+    EXPECT_TRUE(far.sink.untouched_outside(0, 9000));
 }
 
 TEST_F(Protection, ARefusedWriteDeliversNoImmediate) {

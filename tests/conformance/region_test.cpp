@@ -237,8 +237,9 @@ protected:
     }
 
     [[nodiscard]] FastRegisterRequest registration() const {
-        return {.id = 7, .key = key, .memory = list, .access = full_access()};
+        return {.id = 7, .key = key, .memory = list, .access = full_access() & ~IBV_ACCESS_MW_BIND};
     }
+    [[nodiscard]] ibv_sge local() const { return {list.address, static_cast<std::uint32_t>(list.length), key}; }
     [[nodiscard]] RemoteMemory remote() const { return {list.address, key}; }
     [[nodiscard]] SendRequest invalidation() const { return {.opcode = IBV_WR_LOCAL_INV, .invalidate_key = key}; }
 
@@ -250,9 +251,7 @@ TEST_F(FastRegions, GiveNoAccessUntilRegistered) { EXPECT_EQ(read(region.remote(
 
 TEST_F(FastRegions, ServeTheRequestBehindTheirRegistration) {
     must(far.qp.enqueue_fast_register(registration()));
-    must(far.qp.enqueue({.opcode = IBV_WR_RDMA_READ,
-                         .local = ibv_sge{list.address, static_cast<std::uint32_t>(list.length), key},
-                         .remote = near.source.remote()}));
+    must(far.qp.enqueue({.opcode = IBV_WR_RDMA_READ, .local = local(), .remote = near.source.remote()}));
     far.qp.submit();
     const ibv_wc registered = far.expect(IBV_WC_SUCCESS);
     EXPECT_EQ(registered.wr_id, 7U);
@@ -269,7 +268,7 @@ TEST_F(FastRegions, AreInvalidatedAndRegisteredAgainUnderANewKey) {
     const RemoteMemory stale = remote();
     key = ibv_inc_rkey(key);
     ASSERT_EQ(far.perform(registration()), IBV_WC_SUCCESS);
-    round_trip(remote(), {list.address, static_cast<std::uint32_t>(list.length), key});
+    round_trip(remote(), local());
     expect_scattered();
     EXPECT_EQ(read(stale), IBV_WC_REM_ACCESS_ERR);
 }
@@ -292,6 +291,20 @@ TEST_F(FastRegions, AreInvalidatedByThePeersSend) {
     EXPECT_EQ(received.invalidated_rkey, key);
     EXPECT_TRUE(far.sink.holds_only(near.sent(9000)));
     EXPECT_EQ(read(remote()), IBV_WC_REM_ACCESS_ERR);
+}
+
+TEST_F(FastRegions, TakeWindows) {
+    NEEDS(IBV_MW_TYPE_2);
+    ASSERT_EQ(far.perform(FastRegisterRequest{.key = key, .memory = list, .access = full_access()}), IBV_WC_SUCCESS);
+    const MemoryWindow window = must(far.pd.allocate_window(IBV_MW_TYPE_2));
+    const BindRequest bind{.key = ibv_inc_rkey(window.key()),
+                           .region_key = key,
+                           .address = list.address,
+                           .length = list.length,
+                           .access = IBV_ACCESS_REMOTE_WRITE};
+    ASSERT_EQ(far.perform(bind), IBV_WC_SUCCESS);
+    round_trip({list.address, bind.key}, local());
+    expect_scattered();
 }
 
 // Verbs has kept the old name of what the specification now calls a memory management operation error.

@@ -213,7 +213,7 @@ TEST_P(Messages, AreScatteredOverTheirReceive) {
     Bytes gathered;
     for (Memory& part : parts) {
         gathered.insert(gathered.end(), part.bytes().begin(), part.bytes().end());
-        EXPECT_TRUE(part.holds_only(part.bytes()));
+        EXPECT_TRUE(part.untouched_outside(0));
     }
     EXPECT_TRUE(same(std::span{gathered}.subspan(prefix, length), near.sent(length)));
     EXPECT_EQ(gathered[prefix + length], blank);
@@ -315,7 +315,7 @@ protected:
         const ibv_wc done = near.expect(IBV_WC_SUCCESS);
         EXPECT_EQ(done.opcode, opcode == IBV_WR_ATOMIC_CMP_AND_SWP ? IBV_WC_COMP_SWAP : IBV_WC_FETCH_ADD);
         EXPECT_EQ(done.byte_len, 8U);
-        EXPECT_TRUE(far.sink.holds_only(far.sink.bytes(8, 8), 8));
+        EXPECT_TRUE(far.sink.untouched_outside(8, 8));
         return word(near.sink, 0);
     }
 
