@@ -1,5 +1,20 @@
 gtest = [dependency('gtest'), dependency('gmock')]
 
+# For tests that reach below the public API.
+test_support = declare_dependency(
+  link_with: static_library(
+    'rpdk-test-support',
+    'support/end.cpp',
+    include_directories: public_includes,
+    override_options: ['optimization=1'],
+  ),
+  include_directories: include_directories('.'),
+  dependencies: [rpdk_internal_dep, gtest, dependency('zlib')],
+)
+
+subdir('unit')
+subdir('sim')
+subdir('roce')
 subdir('conformance')
 subdir('tools')
 subdir('bench')

@@ -153,8 +153,8 @@ bool KeyTable::bind(const Accessor& who, Entry& window, const SendWqe& wqe) cons
 bool KeyTable::fast_register(Entry& region, const SendWqe& wqe) noexcept {
     const KeyOperands& operands = wqe.grant;
     if (region.kind != Kind::fast || region.valid) { return false; }
-    const std::uint64_t pages = pages_spanned({region.pages, operands.page_size, wqe.address, operands.length});
-    if (pages == 0) { return false; }
+    const std::uint64_t pages = pages_spanned(wqe.address, operands.length, operands.page_size);
+    if (pages > region.pages.size()) { return false; }
     std::copy_n(operands.pages, pages, region.pages.begin());
     region.key = wqe.key;
     region.valid = true;

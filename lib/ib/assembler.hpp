@@ -6,13 +6,22 @@
 namespace rpdk::ib {
 
 /// What became of a request. RC and UC answer each differently (IBTA volume 1, 9.9.3).
-enum class Verdict : std::uint8_t { accepted, no_receive, too_long, invalid, forbidden, bad_receive };
+enum class Verdict : std::uint8_t {
+    accepted,
+    no_receive,
+    too_long,     ///< For its receive.
+    bad_receive,  ///< The receive's own keys are wrong.
+    bad_opcode,   ///< Out of sequence, or not enabled on the QP.
+    bad_operand,  ///< A wrong length, a misaligned atomic, or one READ or atomic too many.
+    forbidden,    ///< By its key.
+};
 
 [[nodiscard]] constexpr Counter counter_of(Verdict verdict) noexcept {
     switch (verdict) {
         case Verdict::no_receive: return Counter::rx_drop_no_receive;
         case Verdict::too_long: return Counter::rx_drop_too_long;
-        case Verdict::invalid: return Counter::rx_drop_invalid_request;
+        case Verdict::bad_opcode:
+        case Verdict::bad_operand: return Counter::rx_drop_invalid_request;
         default: return Counter::rx_drop_access;
     }
 }
@@ -52,9 +61,10 @@ public:
         const std::size_t size = packet.payload().size();
         const std::uint32_t mtu = host.settings().mtu;
         const bool fits = packet.is_last() ? size <= mtu && (size != 0 || packet.is_first()) : size == mtu;
-        if (!fits || in_progress_ != (packet.is_first() ? Operation::none : packet.operation())) [[unlikely]] {
-            return Verdict::invalid;
+        if (in_progress_ != (packet.is_first() ? Operation::none : packet.operation())) [[unlikely]] {
+            return Verdict::bad_opcode;
         }
+        if (!fits) [[unlikely]] { return Verdict::bad_operand; }
         if (packet.is_first()) { placed_ = 0; }
 
         const Verdict verdict =
@@ -86,14 +96,14 @@ private:
 
     Verdict place_write(H& host, const Packet& packet) noexcept {
         if (packet.is_first()) {
-            if ((host.settings().access & IBV_ACCESS_REMOTE_WRITE) == 0) { return Verdict::invalid; }
+            if ((host.settings().access & IBV_ACCESS_REMOTE_WRITE) == 0) { return Verdict::bad_opcode; }
             const auto reth = packet.extension<Reth>();
             address_ = reth.address;
             key_ = reth.key;
             length_ = reth.length;
         }
         const auto size = static_cast<std::uint32_t>(packet.payload().size());
-        if (packet.is_last() ? size != length_ - placed_ : size >= length_ - placed_) { return Verdict::invalid; }
+        if (packet.is_last() ? size != length_ - placed_ : size >= length_ - placed_) { return Verdict::bad_operand; }
         if (packet.has(OpcodeInfo::immediate) && host.receive_wqe() == nullptr) { return Verdict::no_receive; }
 
         // An empty WRITE needs no key (C9-88). A long one writes nothing unless all of it is allowed.

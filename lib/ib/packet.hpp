@@ -87,10 +87,11 @@ struct BthFields {
     /// Writes the BTH and the padding, and returns where the next header goes. Write the rest afterwards.
     std::byte* write(std::byte* to) const noexcept {
         store(to + packet_bytes() - 4, std::uint32_t{0});
-        // With no alternate path a QP is always in the migrated state (17.2.8).
-        const std::uint32_t first = Bth::opcode(opcode) | Bth::solicited(solicited ? 1 : 0) | Bth::migrated(1) |
+        // With no alternate path a QP is always in the migrated state (17.2.8); a CNP speaks for no such state.
+        const std::uint32_t cnp = opcode == cnp_opcode ? 1 : 0;
+        const std::uint32_t first = Bth::opcode(opcode) | Bth::solicited(solicited ? 1 : 0) | Bth::migrated(~cnp) |
                                     Bth::pad(-payload_bytes) | Bth::pkey(pkey);
-        const std::uint32_t destination = Bth::qp(qp) | Bth::backward_congestion(opcode == cnp_opcode ? 1 : 0);
+        const std::uint32_t destination = Bth::qp(qp) | Bth::backward_congestion(cnp);
         return store(store(store(to, Be32{first}), Be32{destination}),
                      Be32{Bth::ack_request(ack_request ? 1 : 0) | psn});
     }

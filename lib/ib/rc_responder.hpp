@@ -112,10 +112,11 @@ private:
         const Settings& settings = host.settings();
         const bool atomic = packet.operation() == Operation::atomic;
         if (assembler_.in_progress() != Operation::none || settings.max_reads_in == 0 ||
-            answer(accepted_ - settings.max_reads_in).never_finished ||
+
             (settings.access & (atomic ? IBV_ACCESS_REMOTE_ATOMIC : IBV_ACCESS_REMOTE_READ)) == 0) {
-            return Verdict::invalid;
+            return Verdict::bad_opcode;
         }
+        if (answer(accepted_ - settings.max_reads_in).never_finished) { return Verdict::bad_operand; }
 
         Answer fresh{.first_psn = expected_,
                      .packets = 1,
@@ -139,7 +140,7 @@ private:
 
     static Verdict plan_read(H& host, const Packet& packet, Answer& fresh) noexcept {
         const auto reth = packet.extension<Reth>();
-        if (reth.length > max_message) { return Verdict::invalid; }
+        if (reth.length > max_message) { return Verdict::bad_operand; }
         if (reth.length != 0 && !host.access(KeyUser::qp, reth.key, reth.address, reth.length, IBV_ACCESS_REMOTE_READ,
                                              [](MutableBytes) {})) {
             return Verdict::forbidden;
@@ -151,8 +152,8 @@ private:
 
     static Verdict execute_atomic(H& host, const Packet& packet, Answer& fresh) noexcept {
         const auto request = packet.extension<AtomicEth>();
-        if (request.address % 8 != 0) { return Verdict::invalid; }
-        Verdict verdict = Verdict::invalid;
+        if (request.address % 8 != 0) { return Verdict::bad_operand; }
+        Verdict verdict = Verdict::bad_operand;
         const auto execute = [&](MutableBytes word) {
             // A region's addressing may hide that its memory is misaligned.
             if (word.size() != 8 || reinterpret_cast<std::uintptr_t>(word.data()) % 8 != 0) { return; }
@@ -206,13 +207,13 @@ private:
             fail_receive(host, IBV_WC_LOC_PROT_ERR);
             owe_error(NakCode::operational);
         } else {
-            const bool invalid = verdict == Verdict::invalid;
-            if (assembler_.in_progress() == Operation::send || (!invalid && packet.operation() == Operation::send)) {
+            const bool forbidden = verdict == Verdict::forbidden;
+            if (assembler_.in_progress() == Operation::send || (forbidden && packet.operation() == Operation::send)) {
                 fail_receive(host, IBV_WC_REM_INV_REQ_ERR);
             } else {
-                error_event_ = invalid ? IBV_EVENT_QP_REQ_ERR : IBV_EVENT_QP_ACCESS_ERR;
+                error_event_ = verdict == Verdict::bad_opcode ? IBV_EVENT_QP_REQ_ERR : IBV_EVENT_QP_ACCESS_ERR;
             }
-            owe_error(invalid ? NakCode::invalid_request : NakCode::access);
+            owe_error(forbidden ? NakCode::access : NakCode::invalid_request);
         }
     }
 

@@ -151,7 +151,7 @@ Result<MemoryRegion> ProtectionDomain::register_memory(std::span<std::byte> memo
 Result<MemoryRegion> ProtectionDomain::register_pages(const PageList& memory, unsigned access) const {
     RPDK_TRY(object_->device.require(Capability::page_list_regions));
     const unsigned rights = RPDK_TRY(check_access(access));
-    const std::uint64_t pages = pages_spanned(memory);
+    const std::uint64_t pages = pages_used(memory);
     if (pages == 0) { return Failure{to_result(PostStatus::bad_page_list).error()}; }
     if ((rights & IBV_ACCESS_ZERO_BASED) != 0 && memory.address != 0) {
         return invalid("a zero-based page list starts at address 0");

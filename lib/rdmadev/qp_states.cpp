@@ -31,7 +31,7 @@ constexpr unsigned peer = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP
 constexpr unsigned running = IBV_QP_CUR_STATE | rights | IBV_QP_MIN_RNR_TIMER | migration;
 
 /// IBTA volume 1, 11.2.4.2, for all services at once: attributes_of() then leaves out what a service does not have.
-/// Besides these, any state may go to RESET or to ERR.
+/// Besides these, any state may go to RESET, and any other to ERR.
 constexpr std::array<Transition, 9> transitions{{
     {IBV_QPS_RESET, IBV_QPS_INIT, {placement | rights, 0}},
     {IBV_QPS_INIT, IBV_QPS_INIT, {0, placement | rights}},
@@ -52,11 +52,13 @@ unsigned attributes_of(ibv_qp_type type) {
 }
 
 std::optional<Masks> find_transition(ibv_qp_type type, ibv_qp_state from, ibv_qp_state to) {
-    if (to == IBV_QPS_RESET || to == IBV_QPS_ERR) { return Masks{}; }
+    if (to == IBV_QPS_RESET || (to == IBV_QPS_ERR && from != IBV_QPS_RESET)) { return Masks{}; }
     for (const Transition& transition : transitions) {
         if (transition.from == from && transition.to == to) {
-            return Masks{transition.masks.required & attributes_of(type),
-                         transition.masks.optional & attributes_of(type)};
+            // Once it has sent, only an RC QP can change its port.
+            const unsigned usable =
+                attributes_of(type) & ~(from == IBV_QPS_SQD && type != IBV_QPT_RC ? IBV_QP_PORT : 0);
+            return Masks{transition.masks.required & usable, transition.masks.optional & usable};
         }
     }
     return std::nullopt;

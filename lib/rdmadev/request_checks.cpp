@@ -1,5 +1,6 @@
 #include "rdmadev/request_checks.hpp"
 
+#include <algorithm>
 #include <bit>
 
 #include <rpdk/queues.hpp>
@@ -45,13 +46,16 @@ constexpr bool takes_sends(ibv_qp_state state) { return state >= IBV_QPS_RTS; }
 
 }  // namespace
 
-std::uint64_t pages_spanned(const PageList& list) noexcept {
+std::uint64_t pages_used(const PageList& list) noexcept {
     if (list.page_size < 4096 || !std::has_single_bit(list.page_size) || list.length == 0 ||
         wraps(list.address, list.length)) {
         return 0;
     }
-    const std::uint64_t count = (list.address + list.length - 1) / list.page_size - list.address / list.page_size + 1;
-    return count <= list.pages.size() ? count : 0;
+    const std::uint64_t count = pages_spanned(list.address, list.length, list.page_size);
+    const auto aligned = [&](const std::byte* page) {
+        return reinterpret_cast<std::uintptr_t>(page) % list.page_size == 0;
+    };
+    return count <= list.pages.size() && std::ranges::all_of(list.pages.first(count), aligned) ? count : 0;
 }
 
 RequestChecks::RequestChecks(const DeviceInfo& device, ibv_qp_type type, const ibv_qp_cap& cap, bool has_srq) noexcept
@@ -83,7 +87,7 @@ PostStatus RequestChecks::check(const FastRegisterRequest& request) const noexce
         !backs_remote_writes(request.access, request.access)) {
         return PostStatus::wrong_flags;
     }
-    const std::uint64_t pages = pages_spanned(request.memory);
+    const std::uint64_t pages = pages_used(request.memory);
     return pages != 0 && pages <= max_fast_region_pages_ ? PostStatus::ok : PostStatus::bad_page_list;
 }
 
@@ -109,7 +113,8 @@ Result<> to_result(PostStatus status) {
                            "use an RC QP; binds and fast registrations have calls of their own");
         case PostStatus::wrong_flags:
             return invalid("the flags or rights do not suit the operation",
-                           "READs and atomics cannot be inline, and remote writes need IBV_ACCESS_LOCAL_WRITE");
+                           "READs and atomics cannot be inline, remote writes need IBV_ACCESS_LOCAL_WRITE, "
+                           "and a fast region takes no windows");
         case PostStatus::too_many_entries:
             return invalid("the scatter list has too many entries", "create the queue with a larger max_sge");
         case PostStatus::too_long: return invalid("the message is longer than DeviceInfo::max_message", "split it");
@@ -121,7 +126,7 @@ Result<> to_result(PostStatus status) {
                            "connect it with an initiator depth (max_rd_atomic) of 1 or more");
         case PostStatus::bad_page_list:
             return invalid("the page list is malformed or too long",
-                           "give enough pages for the length, of a size that is a power of two from 4096");
+                           "give enough aligned pages for the length, of a size that is a power of two from 4096");
         case PostStatus::has_shared_queue: return invalid("the QP takes its receives from an SRQ", "post to the SRQ");
     }
     return invalid("unknown post status");

@@ -23,8 +23,13 @@ namespace rpdk {
     return opcode == IBV_WR_LOCAL_INV || opcode == IBV_WR_BIND_MW || opcode == wr_fast_register;
 }
 
+[[nodiscard]] constexpr std::uint64_t pages_spanned(std::uint64_t address, std::uint64_t length,
+                                                    std::uint32_t page_size) noexcept {
+    return (address + length - 1) / page_size - address / page_size + 1;
+}
+
 /// The pages that a list's address and length span; zero if the list is malformed or has too few.
-[[nodiscard]] std::uint64_t pages_spanned(const PageList& list) noexcept;
+[[nodiscard]] std::uint64_t pages_used(const PageList& list) noexcept;
 
 [[nodiscard]] inline std::uint64_t total_length(std::span<const ibv_sge> entries) noexcept {
     std::uint64_t length = 0;

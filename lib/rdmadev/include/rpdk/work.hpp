@@ -92,7 +92,7 @@ struct BindRequest {
     unsigned access = 0;  ///< Remote rights, and IBV_ACCESS_ZERO_BASED.
 };
 
-/// Memory made of equal pages that need not be adjacent. It starts `address % page_size` bytes into the first page.
+/// Equal, aligned pages that need not be adjacent. The memory starts `address % page_size` bytes into the first.
 struct PageList {
     std::span<std::byte* const> pages{};
     std::uint32_t page_size = 4096;  ///< A power of two, 4096 at least.
@@ -106,7 +106,7 @@ struct FastRegisterRequest {
     unsigned flags = 0;
     std::uint32_t key = 0;  ///< The region's key with a low byte of your choice.
     PageList memory{};
-    unsigned access = 0;
+    unsigned access = 0;  ///< IBV_ACCESS_LOCAL_WRITE and remote rights. A fast region takes no windows.
 };
 
 /// The answer to posting a request. One that is refused changes nothing.

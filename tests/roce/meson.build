@@ -1,0 +1,7 @@
+roce_tests = executable(
+  'rpdk-roce-tests',
+  files('device_test.cpp', 'switch.cpp', 'wire_test.cpp', 'workers_test.cpp'),
+  dependencies: [test_support, meson.get_compiler('cpp').find_library('rte_net_ring')],
+  override_options: ['optimization=0'],
+)
+test('roce', roce_tests, args: ['--gtest_brief=1'], suite: 'roce', is_parallel: false, timeout: 300)

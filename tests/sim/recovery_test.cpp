@@ -1,0 +1,276 @@
+// What the transport does about one chosen fault, and how long it takes in virtual time.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "ib/retry_timer.hpp"
+#include "network.hpp"
+
+namespace rpdk::sim {
+namespace {
+
+struct Pair {
+    Pair(const Device& left, const Device& right, const Terms& terms = {}, ibv_qp_type type = IBV_QPT_RC)
+        : a{left, type}, b{right, type} {
+        join(a, b, terms);
+    }
+
+    void post(ibv_wr_opcode opcode, std::uint32_t length) {
+        End& source = opcode == IBV_WR_RDMA_READ ? b : a;
+        for (std::uint32_t i = 0; i < length; ++i) { source.memory[i] = static_cast<std::byte>(i % 251 + 1); }
+        must(a.qp.post(a.request(opcode, length, b)));
+    }
+
+    /// Polls both.
+    bool has_completed(std::size_t count = 1) {
+        a.poll();
+        b.poll();
+        return a.completions.size() >= count;
+    }
+
+    End a;
+    End b;
+};
+
+class Recovery : public testing::Test {
+protected:
+    /// Returns how long it took.
+    Duration finish(Pair& pair, std::size_t count = 1) {
+        const Time start = network.now();
+        if (!network.run([&] { return pair.has_completed(count); })) { Caller{}.give_up("it never completed"); }
+        return network.now() - start;
+    }
+
+    void idle(Pair& pair, Duration time = 1ms) {
+        network.run([&] { return pair.has_completed(SIZE_MAX); }, time);
+    }
+
+    /// Loses these packets, counted from 0 over both directions.
+    void lose(const std::vector<unsigned>& positions) {
+        network.tap = [positions, next = 0U](const Flight&) mutable {
+            return std::ranges::count(positions, next++) == 0;
+        };
+    }
+
+    Network network;
+    Device left = network.add_host();
+    Device right = network.add_host();
+};
+
+TEST_F(Recovery, AnyTwoLostPacketsCostFarLessThanATimeout) {
+    for (const ibv_wr_opcode opcode : {IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ}) {
+        for (unsigned first = 0; first < 8; ++first) {
+            for (unsigned second = first; second < 14; ++second) {
+                SCOPED_TRACE(testing::Message() << "opcode " << opcode << ", losing " << first << " and " << second);
+                Pair pair{left, right};
+                pair.b.post_receive(5000);
+                lose({first, second});
+                pair.post(opcode, 5000);
+                EXPECT_LT(finish(pair), 1ms);
+                EXPECT_EQ(pair.a.completions.front().status, IBV_WC_SUCCESS);
+                EXPECT_TRUE(pair.a.memory == pair.b.memory);
+            }
+        }
+    }
+    EXPECT_EQ(count_of(left, "retry_timeout"), 0U);
+}
+
+TEST_F(Recovery, AGapGetsOneNakThatNamesIt) {
+    Pair pair{left, right, {.psn = 100}};
+    std::vector<std::uint32_t> naks;
+    network.tap = [&, lost = false](const Flight& flight) mutable {
+        const ib::Packet packet = flight.packet();
+        if (packet.operation() == ib::Operation::ack &&
+            ib::Aeth::kind.get(packet.extension<ib::Aeth>().word) == ib::Aeth::nak) {
+            naks.push_back(packet.sequence());
+        }
+        return packet.is_response() || (packet.sequence() & 0xffffff) != 107 || std::exchange(lost, true);
+    };
+    pair.post(IBV_WR_RDMA_WRITE, 60 * 1024);
+    finish(pair);
+    EXPECT_EQ(naks, std::vector<std::uint32_t>{107});
+    EXPECT_EQ(count_of(left, "retry_sequence_nak"), 1U);
+}
+
+TEST_F(Recovery, OneAckAnswersABurst) {
+    Pair pair{left, right};
+    unsigned acks = 0;
+    network.tap = [&](const Flight& flight) { return acks += flight.packet().is_response() ? 1 : 0, true; };
+    for (int i = 0; i < 32; ++i) { must(pair.a.qp.enqueue(pair.a.request(IBV_WR_RDMA_WRITE, 8, pair.b))); }
+    pair.a.qp.submit();
+    finish(pair, 32);
+    EXPECT_EQ(acks, 1U);
+}
+
+TEST_F(Recovery, AReplyGoesAheadOfTheAck) {
+    Pair pair{left, right};
+    pair.b.post_receive(8);
+    pair.post(IBV_WR_SEND, 8);
+    ASSERT_TRUE(network.run([&] { return pair.b.poll(), !pair.b.completions.empty(); }));
+    std::vector<ib::Operation> sent;
+    network.tap = [&](const Flight& flight) { return sent.push_back(flight.packet().operation()), true; };
+    must(pair.b.qp.post(pair.b.request(IBV_WR_RDMA_WRITE, 8, pair.a)));
+    pair.b.poll();
+    EXPECT_EQ(sent, (std::vector{ib::Operation::write, ib::Operation::ack}));
+}
+
+TEST_F(Recovery, AQpThatIsDestroyedStillAcknowledgesWhatItDelivered) {
+    Pair pair{left, right};
+    pair.b.post_receive(8);
+    pair.post(IBV_WR_SEND, 8);
+    ASSERT_TRUE(network.run([&] { return pair.b.poll(), !pair.b.completions.empty(); }));
+    pair.b.qp.reset();
+    finish(pair);
+    EXPECT_EQ(pair.a.completions.front().status, IBV_WC_SUCCESS);
+}
+
+TEST_F(Recovery, ADeadPeerFailsTheQpExactlyWhenItsTimeoutAndRetriesSay) {
+    network.faults.loss = 1;
+    for (const std::uint8_t retries : {0, 1, 7}) {
+        Pair pair{left, right, {.timeout = 12, .retry_count = retries}};
+        pair.post(IBV_WR_RDMA_WRITE, 8);
+        pair.post(IBV_WR_RDMA_READ, 8);
+        const Duration took = finish(pair, 2);
+        const Duration due = (retries + 1) * ib::timeout_of(12);
+        EXPECT_GE(took, due);
+        EXPECT_LT(took, due + due / 50);
+        EXPECT_EQ(pair.a.completions[0].status, IBV_WC_RETRY_EXC_ERR);
+        EXPECT_EQ(pair.a.completions[1].status, IBV_WC_WR_FLUSH_ERR);
+    }
+}
+
+TEST_F(Recovery, WithNoTimeoutAQpOutlastsAnyPartition) {
+    Pair pair{left, right, {.timeout = 0, .retry_count = 0}};
+    network.faults.loss = 1;
+    pair.post(IBV_WR_RDMA_WRITE, 8);
+    idle(pair, 20s);
+    network.faults.loss = 0;
+    EXPECT_LT(finish(pair), 200ms);
+    EXPECT_EQ(pair.a.completions.front().status, IBV_WC_SUCCESS);
+}
+
+TEST_F(Recovery, RnrWaitsAsLongAndAsOftenAsItIsTold) {
+    Pair pair{left, right, {.rnr_retry = 3, .rnr_delay = 14}};
+    pair.post(IBV_WR_SEND, 8);
+    const Duration took = finish(pair);
+    EXPECT_GE(took, 3 * 1280us);
+    EXPECT_LT(took, 4 * 1280us);
+    EXPECT_EQ(pair.a.completions.front().status, IBV_WC_RNR_RETRY_EXC_ERR);
+    EXPECT_EQ(count_of(right, "tx_rnr_naks"), 4U);
+}
+
+TEST_F(Recovery, AFenceHoldsAWriteUntilTheReadHasItsData) {
+    Pair pair{left, right};
+    lose({1});  // So that the READ is executed again, later.
+    pair.post(IBV_WR_RDMA_READ, 8);
+    SendRequest write = pair.a.request(IBV_WR_RDMA_WRITE, 8, pair.b);
+    write.flags |= IBV_SEND_FENCE;
+    write.local = pair.a.region.slice(100, 8);
+    must(pair.a.qp.post(write));
+    finish(pair, 2);
+    EXPECT_EQ(pair.a.memory[0], std::byte{1});
+    EXPECT_EQ(pair.b.memory[0], std::byte{0});
+}
+
+TEST_F(Recovery, ALateCopyOfAReadWhoseKeyIsGoneEndsNothing) {
+    Pair pair{left, right};
+    std::optional<Flight> copy;
+    network.tap = [&](const Flight& flight) { return copy = copy.value_or(flight), true; };
+    pair.post(IBV_WR_RDMA_READ, 8);
+    finish(pair);
+    pair.b.region.reset();
+    network.send(*copy);
+    idle(pair);
+    EXPECT_EQ(count_of(right, "rx_drop_access"), 1U);
+    EXPECT_EQ(pair.a.qp.state(), IBV_QPS_RTS);
+    EXPECT_EQ(pair.b.qp.state(), IBV_QPS_RTS);
+}
+
+TEST_F(Recovery, AUcMessageThatLosesAPacketIsDroppedAndItsReceiveReused) {
+    for (unsigned lost = 0; lost < 3; ++lost) {
+        Pair pair{left, right, {}, IBV_QPT_UC};
+        pair.b.post_receive(4000);
+        lose({lost});
+        pair.post(IBV_WR_SEND, 3000);
+        pair.post(IBV_WR_SEND, 2500);
+        idle(pair);
+        ASSERT_EQ(pair.b.completions.size(), 1U);
+        EXPECT_EQ(pair.b.completions.front().byte_len, 2500U);
+    }
+}
+
+/// Tracks the most data packets that have been on the wire at once.
+class Window : public Recovery {
+protected:
+    Window() {
+        network.tap = [this](Flight& flight) {
+            if (!flight.packet().has(ib::OpcodeInfo::payload)) { return true; }
+            flight.congested = marking;
+            std::erase_if(on_the_wire, [this](Time sent) { return network.now() - sent >= 2 * Network::latency; });
+            on_the_wire.push_back(network.now());
+            most = std::max(most, on_the_wire.size());
+            return true;
+        };
+    }
+
+    std::vector<Time> on_the_wire;
+    std::size_t most = 0;
+    bool marking = false;
+};
+
+TEST_F(Window, BoundsWhatAllOfAWorkersQpsHaveInFlight) {
+    const Device narrow = network.add_host(64);
+    for (const ibv_wr_opcode opcode : {IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ}) {
+        Pair pair{narrow, right};
+        most = 0;
+        pair.post(opcode, 1 << 20);
+        finish(pair);
+        EXPECT_EQ(most, 64U);
+    }
+    Pair first{narrow, right};
+    Pair second{narrow, right};
+    first.post(IBV_WR_RDMA_WRITE, 1 << 20);
+    second.post(IBV_WR_RDMA_WRITE, 1 << 20);
+    idle(first, 50us);
+    most = 0;
+    idle(first, 100us);
+    EXPECT_LE(most, 66U);
+    EXPECT_GE(most, 60U);
+}
+
+TEST_F(Window, ShrinksUnderCongestionMarksAndGrowsBack) {
+    Pair pair{left, right};
+    const auto widest_while_writing = [&](std::size_t messages) {
+        for (std::size_t i = 0; i < messages; ++i) {
+            most = 0;
+            pair.post(IBV_WR_RDMA_WRITE, 1 << 20);
+            finish(pair, pair.a.completions.size() + 1);
+        }
+        return most;
+    };
+    EXPECT_EQ(widest_while_writing(2), 256U);
+    marking = true;
+    EXPECT_LE(widest_while_writing(3), 16U);
+    EXPECT_GT(count_of(left, "rx_cnps"), 0U);
+    EXPECT_EQ(count_of(left, "tx_retransmits"), 0U);
+    marking = false;
+    EXPECT_GE(widest_while_writing(4), 64U);
+}
+
+TEST_F(Recovery, ADeadPeerDoesNotHoldUpALiveOne) {
+    Pair live{left, right};
+    live.post(IBV_WR_RDMA_WRITE, 1 << 20);
+    const Duration alone = finish(live);
+
+    const Device dead = network.add_host();
+    Pair stuck{left, dead};
+    network.tap = [to = address_of(dead)](const Flight& flight) { return flight.to != to; };
+    stuck.post(IBV_WR_RDMA_WRITE, 1 << 20);
+    live.post(IBV_WR_RDMA_WRITE, 1 << 20);
+    EXPECT_LT(finish(live, 2), 2 * alone);
+}
+
+}  // namespace
+}  // namespace rpdk::sim

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include <rpdk/work.hpp>
+
+namespace rpdk {
+
+/// The line of the test that called a helper. A helper that cannot go on throws, which fails that test alone.
+struct Caller {
+    Caller(const char* its_file = __builtin_FILE(), int its_line = __builtin_LINE()) : file{its_file}, line{its_line} {}
+
+    [[noreturn]] void give_up(const std::string& reason) const {
+        throw std::runtime_error{std::string{file} + ":" + std::to_string(line) + ": " + reason};
+    }
+
+    const char* file;
+    int line;
+};
+
+template <class T>
+T must(Result<T> result, Caller caller = {}) {
+    if (!result) { caller.give_up(result.error().message()); }
+    if constexpr (!std::is_void_v<T>) { return std::move(*result); }
+}
+
+inline void must(PostStatus status, Caller caller = {}) { must(to_result(status), caller); }
+
+}  // namespace rpdk
