@@ -12,6 +12,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
+/// The server makes its memory resident before it answers, and a virtual machine can be this slow about it.
+constexpr Duration allocation_per_byte = 8ns;
+
 /// The private data of each request and each acceptance, in x86 byte order.
 struct Hello {
     static constexpr std::array<char, 8> this_version{'r', 'p', 'd', 'k', 'p', 'f', '0', '1'};
@@ -57,7 +60,11 @@ Result<> establish(Session& session, Connection& connection) {
 }
 
 Result<> connect(const Device& device, Session& session, Lane& lane, const Endpoint& server, const Hello& hello) {
-    lane.connection = RPDK_TRY(device.connect(lane.qp, server, hello.options()));
+    ConnectionOptions options = hello.options();
+    if (!hello.is_lane) {
+        options.timeout += allocation_per_byte * static_cast<std::int64_t>(hello.plan.memory_bytes());
+    }
+    lane.connection = RPDK_TRY(device.connect(lane.qp, server, options));
     return establish(session, lane.connection);
 }
 

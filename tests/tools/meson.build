@@ -2,6 +2,7 @@ python = find_program('python3')
 tool_environment = {
   'RPDK_PERF': rpdk_perf.full_path(),
   'RPDK_SANITIZED': get_option('b_sanitize') == 'none' ? '' : 'yes',
+  'LSAN_OPTIONS': 'print_suppressions=0:suppressions=' + meson.current_source_dir() / 'dpdk-leaks.txt',
 }
 
 # Each has two processes that poll, so none runs beside another test.

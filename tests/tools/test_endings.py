@@ -1,5 +1,7 @@
 """Ctrl-C, and peers that refuse, are absent or die. Deaths are staged over af_packet, since memif itself can crash."""
 
+import pathlib
+import resource
 import signal
 import time
 import unittest
@@ -60,6 +62,16 @@ class LostPeers(unittest.TestCase):
     def test_an_absent_server(self):
         with network.veth() as link, link.client.start_perf(PERF, ["--connect", link.server.ipv4]) as client:
             self.assertRegex(client.await_exit(perf.FAILED).err, r"rpdk-perf: .*192\.0\.2\.1.*; .+")
+
+    def test_a_server_that_cannot_run_the_test_says_why(self):
+        link = launch.memif()
+        with link.server.start_perf(PERF, ["--server"]) as server:
+            server.await_text("listening")
+            mapped = int(pathlib.Path(f"/proc/{server.pid}/statm").read_text().split()[0]) * resource.getpagesize()
+            resource.prlimit(server.pid, resource.RLIMIT_AS, (mapped + (100 << 20),) * 2)
+            with link.client.start_perf(PERF, ["--connect", link.server.ipv4, "--size", "64MiB"]) as client:
+                self.assertRegex(client.await_exit(perf.FAILED).err, "rpdk-perf: the server refused: .*memory")
+            self.assertRegex(server.await_exit(perf.FAILED).err, "rpdk-perf: .*memory.*; .+")
 
     def test_a_wrong_port_is_refused_and_the_server_carries_on(self):
         with network.veth() as link, link.perf(PERF, ["--port", 9]) as (server, client):
