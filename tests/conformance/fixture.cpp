@@ -8,7 +8,6 @@
 #include <cstring>
 #include <optional>
 #include <random>
-#include <stdexcept>
 
 namespace rpdk::conformance {
 namespace {
@@ -93,12 +92,6 @@ bool supported(ibv_wr_opcode opcode) {
         default: return true;
     }
 }
-
-void Caller::give_up(const std::string& reason) const {
-    throw std::runtime_error{fmt::format("{}:{}: {}", file, line, reason)};
-}
-
-void must(PostStatus status, Caller caller) { must(to_result(status), caller); }
 
 AssertionResult is_error(const Result<>& result, std::errc code) {
     if (result) { return testing::AssertionFailure() << "the call succeeded"; }

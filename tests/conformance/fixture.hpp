@@ -8,11 +8,12 @@
 #include <functional>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include <rpdk/buffer.hpp>
 #include <rpdk/device.hpp>
+
+#include "../support/must.hpp"
 
 namespace rpdk::conformance {
 
@@ -47,22 +48,6 @@ bool all_supported(auto... needs) { return (supported(needs) && ...); }
 /// The only way to skip a test: by what the device reports.
 #define NEEDS(...) \
     if (!all_supported(__VA_ARGS__)) { GTEST_SKIP() << "needs " #__VA_ARGS__; }
-
-/// The line of the test that called a helper. A helper that cannot go on throws, which fails that test alone.
-struct Caller {
-    Caller(const char* its_file = __builtin_FILE(), int its_line = __builtin_LINE()) : file{its_file}, line{its_line} {}
-    [[noreturn]] void give_up(const std::string& reason) const;
-
-    const char* file;
-    int line;
-};
-
-template <class T>
-T must(Result<T> result, Caller caller = {}) {
-    if (!result) { caller.give_up(result.error().message()); }
-    if constexpr (!std::is_void_v<T>) { return std::move(*result); }
-}
-void must(PostStatus status, Caller caller = {});
 
 template <class T>
 Result<> outcome(const Result<T>& result) {

@@ -9,11 +9,22 @@ namespace {
 
 class Queues : public Fixture {
 protected:
-    /// Posts WRITEs with the ids from `first` up to `last`, which is left out.
+    /// Posts WRITEs with the ids from `first` up to `last`, which is left out. Each copies the byte at its id.
     void post_writes(std::uint64_t first, std::uint64_t last) {
-        SendRequest write = near.request(IBV_WR_RDMA_WRITE, 8, far.sink.remote());
-        for (write.id = first; write.id < last; ++write.id) { must(near.qp.enqueue(write)); }
+        for (std::uint64_t id = first; id < last; ++id) {
+            must(near.qp.enqueue({.id = id,
+                                  .opcode = IBV_WR_RDMA_WRITE,
+                                  .local = near.source.slice(id, 1),
+                                  .remote = far.sink.remote(id)}));
+        }
         near.qp.submit();
+    }
+
+    /// Leaves their completions waiting in the CQ.
+    void finish_writes(std::uint64_t first, std::uint64_t last) {
+        post_writes(first, last);
+        await([&] { return far.sink.bytes()[last - 1] != blank; });
+        settle();
     }
 
     void expect_writes(std::uint64_t first, std::uint64_t last) {
@@ -33,8 +44,7 @@ using WorkQueues = Queues;
 
 TEST_F(CompletionQueues, GiveNoMoreThanIsAskedFor) {
     join();
-    post_writes(0, 5);
-    settle();
+    finish_writes(0, 5);
     std::array<ibv_wc, 3> entries{};
     EXPECT_TRUE(near.cq.poll({}).empty());
     ASSERT_EQ(near.cq.poll(entries).size(), 3U);
@@ -56,8 +66,7 @@ TEST_F(CompletionQueues, KeepSendsAndReceivesApart) {
 
 TEST_F(CompletionQueues, KeepTheCompletionsOfADestroyedQp) {
     join();
-    post_writes(0, 3);
-    settle();
+    finish_writes(0, 3);
     near.connection.reset();
     near.qp.reset();
     expect_writes(0, 3);
@@ -98,7 +107,7 @@ TEST_F(CompletionQueues, ArmedForSolicitedWorkWaitForItOrForAnError) {
 TEST_F(CompletionQueues, HoldTheirDepthAndOverflowAtOneMore) {
     join_with_a_small_cq();
     const std::uint32_t depth = near.cq.depth();
-    post_writes(0, depth);
+    finish_writes(0, depth);
     EXPECT_TRUE(no_event(IBV_EVENT_CQ_ERR, &near));
     expect_writes(0, depth);
 
@@ -114,14 +123,12 @@ TEST_F(CompletionQueues, KeepTheirEntriesThroughAResize) {
     const std::uint32_t depth = near.cq.depth();
     post_writes(0, 5);
     expect_writes(0, 5);  // So that the entries to be kept wrap around the ring's end.
-    post_writes(0, depth);
-    settle();
+    finish_writes(0, depth);
     EXPECT_TRUE(refused(near.cq.resize(depth - 1)));
 
     must(near.cq.resize(3 * depth));
     EXPECT_GE(near.cq.depth(), 3 * depth);
-    post_writes(depth, 3 * depth);
-    settle();
+    finish_writes(depth, 3 * depth);
     expect_writes(0, 3 * depth - 2);
 
     must(near.cq.resize(2));
@@ -169,7 +176,7 @@ TEST_F(WorkQueues, FreeUnsignalledWorkWithTheNextSignalledRequest) {
         EXPECT_EQ(near.expect(IBV_WC_SUCCESS).wr_id, depth);
     }
     EXPECT_TRUE(near.no_completion());
-    EXPECT_TRUE(far.sink.holds_only(near.sent(8)));
+    EXPECT_TRUE(far.sink.holds_only(near.source.bytes(1, depth - 1), 1));
 }
 
 TEST_F(WorkQueues, ReportTheFailureOfUnsignalledWork) {

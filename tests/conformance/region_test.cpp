@@ -293,18 +293,9 @@ TEST_F(FastRegions, AreInvalidatedByThePeersSend) {
     EXPECT_EQ(read(remote()), IBV_WC_REM_ACCESS_ERR);
 }
 
-TEST_F(FastRegions, TakeWindows) {
-    NEEDS(IBV_MW_TYPE_2);
-    ASSERT_EQ(far.perform(FastRegisterRequest{.key = key, .memory = list, .access = full_access()}), IBV_WC_SUCCESS);
-    const MemoryWindow window = must(far.pd.allocate_window(IBV_MW_TYPE_2));
-    const BindRequest bind{.key = ibv_inc_rkey(window.key()),
-                           .region_key = key,
-                           .address = list.address,
-                           .length = list.length,
-                           .access = IBV_ACCESS_REMOTE_WRITE};
-    ASSERT_EQ(far.perform(bind), IBV_WC_SUCCESS);
-    round_trip({list.address, bind.key}, local());
-    expect_scattered();
+TEST_F(FastRegions, TakeNoWindows) {
+    EXPECT_EQ(far.qp.enqueue_fast_register({.key = key, .memory = list, .access = IBV_ACCESS_MW_BIND}),
+              PostStatus::wrong_flags);
 }
 
 // Verbs has kept the old name of what the specification now calls a memory management operation error.
