@@ -4,11 +4,13 @@ project(
   version: '0.1.0',
   license: 'BSD-3-Clause',
   meson_version: '>= 1.0.0',
-  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2'],
+  default_options: ['cpp_std=c++20', 'optimization=2', 'debug=false', 'warning_level=2'],
 )
 
 add_project_arguments(
   '-march=x86-64-v2',
+  '-fno-semantic-interposition',
+  '-fno-tree-slp-vectorize',  # It packs neighbouring counters into vectors, and lengthens the data path.
   '-Wshadow',
   '-Wnon-virtual-dtor',
   '-DRPDK_VERSION="@0@"'.format(meson.project_version()),

@@ -27,7 +27,7 @@ inline constexpr std::array tests{
 
 inline constexpr std::uint32_t max_qps = 1 << 16;
 inline constexpr std::uint32_t max_depth = 1 << 16;
-inline constexpr std::uint32_t max_burst = 32;
+inline constexpr std::uint32_t max_burst = 64;
 
 /// A latency test asks for one completion in this many sends.
 inline constexpr std::uint32_t signal_period = 32;

@@ -85,9 +85,17 @@ HostQp::HostQp(HostDevice& device, std::uint64_t domain, const driver::QpSetup& 
       receive_cq_{static_cast<HostCq&>(*setup.receive_cq)},
       srq_{static_cast<HostSrq*>(setup.srq)} {}
 
-PostStatus HostQp::enqueue(const SendRequest& request) noexcept {
-    return push_send(request, total_length(request.local.entries()));
+[[gnu::flatten]] PostStatus HostQp::enqueue(const SendRequest& request) noexcept {
+    // Two calls, so that the compiler can leave the loops out of the usual one.
+    const std::span<const ibv_sge> entries = request.local.entries();
+    return entries.size() == 1 ? push_send(request, entries.first(1)) : enqueue_scattered(request, entries);
 }
+
+[[gnu::noinline]] PostStatus HostQp::enqueue_scattered(const SendRequest& request,
+                                                       std::span<const ibv_sge> entries) noexcept {
+    return push_send(request, entries);
+}
+
 PostStatus HostQp::enqueue_bind(const BindRequest& request) noexcept { return push_send(request); }
 PostStatus HostQp::enqueue_fast_register(const FastRegisterRequest& request) noexcept { return push_send(request); }
 
@@ -120,7 +128,7 @@ void HostQp::flush(ibv_qp_state to) noexcept {
     if (srq_ != nullptr && was_alive) { raise(IBV_EVENT_QP_LAST_WQE_REACHED); }
 }
 
-void HostQp::flush_sends() noexcept {
+[[gnu::noinline]] void HostQp::flush_sends() noexcept {
     sends_.flush([this](const ibv_wc& completion) { deliver(send_cq_, completion, false); });
 }
 

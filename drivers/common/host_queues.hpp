@@ -128,6 +128,7 @@ private:
 
     template <class Request, class... Extra>
     PostStatus push_send(const Request& request, Extra... extra) noexcept;
+    PostStatus enqueue_scattered(const SendRequest& request, std::span<const ibv_sge> entries) noexcept;
     void lose_completion() noexcept;
     void flush_receives() noexcept;
 

@@ -31,8 +31,12 @@ concept IbLink = requires(L& link, const typename L::Route& route, Time now, std
 
     // How many packets may be sent before the next flush.
     { link.room() } -> std::same_as<unsigned>;
-    { link.start_packet(route) } -> std::same_as<std::byte*>;
-    link.send_packet(route, /*bytes=*/0U);
+
+    // The route of the packets that follow; false if they must wait, as for an address to resolve.
+    { link.aim(route) } -> std::same_as<bool>;
+    { link.start_packet() } -> std::same_as<std::byte*>;
+    link.send_packet(/*bytes=*/0U);
+    link.touched_until(packet);
     link.flush(now);
 
     link.receive();

@@ -63,19 +63,28 @@ public:
     // ---- For the worker.
 
     template <class Arrival>
-    void receive(const ib::Packet& packet, const Arrival& arrival) noexcept {
-        if (state() < IBV_QPS_RTR || state() == IBV_QPS_ERR) [[unlikely]] { return count(Counter::rx_drop_qp_state); }
-        if (!transport_.admits(*this, packet)) [[unlikely]] { return; }
+    [[gnu::flatten, gnu::noinline]] void receive(std::span<const ib::Packet> packets, const Arrival& arrival) noexcept {
+        if (!is_receiving()) [[unlikely]] { return count(Counter::rx_drop_qp_state, packets.size()); }
         if (is_datagram()) {
-            if (packet.destination_qp() != multicast_qp && !arrival.is_for_us()) {
-                return count(Counter::rx_drop_not_ours);
-            }
+            const bool ours = packets.front().destination_qp() == multicast_qp || arrival.is_for_us();
+            if (!ours) { return count(Counter::rx_drop_not_ours, packets.size()); }
         } else if (!arrival.came_by(route_)) [[unlikely]] {
-            return count(Counter::rx_drop_wrong_source);
-        } else if (state() == IBV_QPS_RTR && !std::exchange(heard_from_peer_, true)) [[unlikely]] {
-            raise(IBV_EVENT_COMM_EST);
+            return count(Counter::rx_drop_wrong_source, packets.size());
         }
-        transport_.receive(*this, packet, arrival.origin());
+
+        const ib::Origin origin = arrival.origin();
+        for (const ib::Packet& packet : packets) {
+            if (!transport_.admits(*this, packet)) [[unlikely]] { continue; }
+            if (awaits_first_packet_) [[unlikely]] {
+                awaits_first_packet_ = false;
+                raise(IBV_EVENT_COMM_EST);
+            }
+            transport_.receive(*this, packet, origin);
+            if (failing()) [[unlikely]] {
+                count(Counter::rx_drop_qp_state, &packets.back() - &packet);
+                break;
+            }
+        }
         attend();
     }
 
@@ -86,8 +95,9 @@ public:
     }
 
     /// Sends up to `room` packets, and a lone ACK only if `acknowledge`. Returns whether there may be more.
-    bool transmit(unsigned room, bool acknowledge) noexcept {
-        if (state() < IBV_QPS_RTR || state() == IBV_QPS_ERR) { return false; }
+    [[gnu::flatten]] bool transmit(unsigned room, bool acknowledge) noexcept {
+        if (!is_receiving()) { return false; }
+        if (!acknowledge && !has_packets()) { return settle(), false; }
         if (!is_datagram() && !aim_at(route_)) [[unlikely]] { return false; }
 
         // Responses get half of the room first and what is left last, so that neither direction starves the other.
@@ -109,7 +119,16 @@ public:
     [[nodiscard]] const ib::Settings& settings() const noexcept { return settings_; }
     [[nodiscard]] Time now() const noexcept { return worker_.now(); }
     [[nodiscard]] std::uint32_t window_share() const noexcept { return worker_.window_share(); }
-    void count(Counter counter) noexcept { worker_.counters.add(counter); }
+    void count(Counter counter, std::uint64_t amount = 1) noexcept { worker_.counters.add(counter, amount); }
+
+    template <class Visit>
+    bool access(KeyUser user, std::uint32_t key, std::uint64_t address, std::uint32_t length, unsigned rights,
+                Visit visit) noexcept {
+        return HostQp::access(user, key, address, length, rights, [&](MutableBytes piece) {
+            visit(piece);
+            worker_.link.touched_until(piece.data() + piece.size());
+        });
+    }
 
     [[nodiscard]] ib::Aim aim(const Destination& destination) noexcept {
         const Route* const route = device_.find_route(destination.handle, domain());
@@ -117,18 +136,22 @@ public:
         return aim_at(*route) ? ib::Aim::ready : ib::Aim::wait;
     }
 
-    [[nodiscard]] std::byte* start_packet() noexcept { return worker_.link.start_packet(*aimed_); }
-    void send_packet(std::uint32_t bytes) noexcept { worker_.link.send_packet(*aimed_, bytes); }
+    [[nodiscard]] std::byte* start_packet() noexcept { return worker_.link.start_packet(); }
+    void send_packet(std::uint32_t bytes) noexcept { worker_.link.send_packet(bytes); }
 
 private:
     static constexpr Duration resolution_recheck = std::chrono::microseconds{20};
 
+    [[nodiscard]] bool is_receiving() const noexcept { return state() >= IBV_QPS_RTR && state() != IBV_QPS_ERR; }
     [[nodiscard]] bool is_sending() const noexcept { return state() == IBV_QPS_RTS || state() == IBV_QPS_SQD; }
+
+    [[nodiscard]] bool has_packets() noexcept {
+        return transport_.owes_promptly() || (is_sending() && transport_.has_work(*this));
+    }
 
     /// False while the next hop is being resolved: packets wait for that, rather than being lost.
     bool aim_at(const Route& route) noexcept {
-        aimed_ = &route;
-        if (route.reachability() != driver::Reachability::resolving) [[likely]] { return true; }
+        if (worker_.link.aim(route)) [[likely]] { return true; }
         worker_.timers.set(timer_, now() + resolution_recheck);
         return false;
     }
@@ -155,7 +178,7 @@ private:
         if (busy != std::exchange(busy_, busy)) { worker_.add_busy(busy ? 1 : -1); }
     }
 
-    void enter_failure() noexcept {
+    [[gnu::noinline]] void enter_failure() noexcept {
         // Flushing to SQE may overflow a CQ, which leads on to ERR.
         while (failing()) {
             if (failure() == IBV_QPS_ERR) { stop(); }
@@ -187,7 +210,6 @@ private:
             stop_from_outside();
             to == IBV_QPS_ERR ? flush(IBV_QPS_ERR) : clear();
             route_ = {};
-            heard_from_peer_ = false;
             return {};
         }
         if (from == IBV_QPS_SQD && !transport_.drained()) {
@@ -202,6 +224,7 @@ private:
         transport_.reserve_reads(next.max_dest_rd_atomic);
         if (from == IBV_QPS_INIT) { transport_.start_receiving(next.rq_psn); }
         if (from == IBV_QPS_RTR) { transport_.start_sending(*this, next.sq_psn); }
+        awaits_first_packet_ = to == IBV_QPS_RTR && !is_datagram();
         announce_drained_ = next.en_sqd_async_notify != 0;
         worker_.schedule(*this);
         return {};
@@ -227,11 +250,10 @@ private:
     IbWorker<Link>& worker_;
     ib::Settings settings_;
     bool busy_ = false;
-    bool heard_from_peer_ = false;
+    bool awaits_first_packet_ = false;
     bool announce_drained_ = false;
     ib::Transport<IbQp> transport_;
     Route route_{};
-    const Route* aimed_ = nullptr;
     typename TimerWheel<IbQp>::Timer timer_{this};
     std::vector<IpAddress> groups_;
 };

@@ -41,11 +41,12 @@ public:
 
     // ---- For the link.
 
-    /// `qp` is what IbDevice::find_qp() gave, and if not null it is this worker's.
+    /// Packets that came the same way to the same QP. `qp` is what IbDevice::find_qp() gave, and if not null it is this
+    /// worker's.
     template <class Arrival>
-    void deliver(Qp* qp, const ib::Packet& packet, const Arrival& arrival) noexcept {
-        if (qp == nullptr) [[unlikely]] { return deliver_to_group(packet, arrival); }
-        qp->receive(packet, arrival);
+    void deliver(Qp* qp, std::span<const ib::Packet> packets, const Arrival& arrival) noexcept {
+        if (qp == nullptr) [[unlikely]] { return deliver_to_group(packets, arrival); }
+        qp->receive(packets, arrival);
         if (qp->number() == ib::gsi_qp) [[unlikely]] { device_.alarm.ring(); }
     }
 
@@ -94,12 +95,12 @@ private:
     }
 
     template <class Arrival>
-    void deliver_to_group(const ib::Packet& packet, const Arrival& arrival) noexcept {
+    void deliver_to_group(std::span<const ib::Packet> packets, const Arrival& arrival) noexcept {
         const auto members = groups.members(arrival.destination());
-        if (packet.destination_qp() != multicast_qp || members.empty()) {
-            return counters.add(Counter::rx_drop_unknown_qp);
+        if (packets.front().destination_qp() != multicast_qp || members.empty()) {
+            return counters.add(Counter::rx_drop_unknown_qp, packets.size());
         }
-        for (Qp* const member : members) { member->receive(packet, arrival); }
+        for (Qp* const member : members) { member->receive(packets, arrival); }
     }
 
     IbDevice<Link>& device_;

@@ -126,7 +126,7 @@ Result<Route> Device::route(const ibv_ah_attr& path, const Flow& flow) {
         ip.traffic_class =
             (ip.traffic_class & ~net::ecn_mask) | (flow.service == ib::Service::rc ? net::ecn_capable : 0);
     }
-    const net::Frame link{.source = interface().mac(), .vlan = interface().vlan(), .priority = path.sl};
+    const net::LinkFields link{.source = interface().mac(), .vlan = interface().vlan(), .priority = path.sl};
     return Route{.headers = {framing, link, ip, udp_source_port(path, flow)},
                  .scope = hop.is_self                  ? Route::Scope::self
                           : destination.is_multicast() ? Route::Scope::both

@@ -8,6 +8,19 @@ namespace rpdk::roce {
 /// requests time out instead of waiting for ever.
 constexpr Duration stall_limit = std::chrono::milliseconds{100};
 
+namespace {
+
+/// For 16 bytes or more, where the call to memcmp() would cost more than the comparing.
+inline bool same_headers(const std::byte* a, const std::byte* b, std::size_t size) noexcept {
+    const auto same_at = [&](std::size_t at) { return std::memcmp(a + at, b + at, 16) == 0; };
+    for (std::size_t at = 0; at + 16 < size; at += 16) {
+        if (!same_at(at)) { return false; }
+    }
+    return same_at(size - 16);
+}
+
+}  // namespace
+
 Link::Link(Worker& worker, Device& device)
     : worker_{worker},
       device_{device},
@@ -20,8 +33,8 @@ Link::Link(Worker& worker, Device& device)
       inbox_{handover_depth} {}
 
 Link::~Link() {
-    rte_pktmbuf_free_bulk(spares_.data(), spare_count_);
-    rte_pktmbuf_free_bulk(queue_.data(), queued_);
+    rte_pktmbuf_free_bulk(frames_.data(), queued_);
+    rte_pktmbuf_free_bulk(frames_.data() + queued_ + holes_, burst - queued_ - holes_);
 }
 
 void Link::after_turn(Time now) noexcept {
@@ -33,67 +46,119 @@ void Link::after_turn(Time now) noexcept {
 // ---- Out.
 
 bool Link::restock() noexcept {
-    if (rte_pktmbuf_alloc_bulk(pool_, &spares_[spare_count_], burst) != 0) { return false; }
-    spare_count_ += burst;
+    if (holes_ != 0 && rte_mempool_get_bulk(pool_, reinterpret_cast<void**>(&frames_[queued_]), holes_) != 0) {
+        return false;
+    }
+    holes_ = 0;
     return true;
 }
 
-void Link::seal(const Unsealed& packet) const noexcept {
-    store(packet.covered.data() + packet.covered.size(), icrc_(packet.framing, packet.covered));
+bool Link::aim_anew(const Route& route) noexcept {
+    const net::Neighbour::State next_hop = route.neighbour->state();
+    if (run_start_ != queued_) { finish_run(); }
+    aimed_ = nullptr;
+    if (next_hop.reachability == net::Reachability::resolving || !restock()) [[unlikely]] { return false; }
+    aimed_ = &route;
+    scope_ = next_hop.reachability == net::Reachability::reachable ? route.scope : Route::Scope::nowhere;
+    headers_ = route.headers;
+    headers_.address_to(next_hop.mac);
+    return true;
+}
+
+[[gnu::noinline]] void Link::seal() noexcept {
+    const std::span<rte_mbuf*> frames = std::span{frames_}.subspan(sealed_, queued_ - sealed_);
+    if (frames.empty()) { return; }
+    std::array<const std::byte*, burst> packets;
+    std::array<std::uint32_t, burst> crcs;
+    const std::uint32_t before_bth = headers_.covered_size();
+    const std::uint32_t from_bth = headers_.sized_for();
+    for (std::size_t i = 0; i < frames.size(); ++i) { packets[i] = bth_of(frames[i]) - before_bth; }
+    icrc_({headers_.framing(), before_bth + from_bth, {packets.data(), frames.size()}, upcoming_}, crcs.data());
+    for (std::size_t i = 0; i < frames.size(); ++i) { store(bth_of(frames[i]) + from_bth, crcs[i]); }
+    sealed_ = queued_;
+}
+
+void Link::finish_run() noexcept {
+    seal();
+    const std::span<rte_mbuf*> run = std::span{frames_}.subspan(run_start_, queued_ - run_start_);
+    if (scope_ == Route::Scope::both) [[unlikely]] {
+        has_looped_ = true;
+        share_multicast(run, nullptr);
+    } else if (scope_ != Route::Scope::wire) [[unlikely]] {
+        keep_off_the_wire(run);
+    }
+    run_start_ = sealed_ = queued_;
+}
+
+void Link::keep_off_the_wire(std::span<rte_mbuf*> run) noexcept {
+    const auto count = static_cast<unsigned>(run.size());
+    if (scope_ == Route::Scope::nowhere) {
+        counters_.add(Counter::tx_drop_unreachable, count);
+        rte_pktmbuf_free_bulk(run.data(), count);
+    } else {
+        has_looped_ = true;
+        counters_.add(Counter::tx_packets, count);
+        counters_.add(Counter::rx_packets, count);
+        for (rte_mbuf* const frame : run) {
+            const auto* const qp = device_.find_qp(ib::Bth::qp.get(view<ib::Bth>(bth_of(frame)).destination));
+            hand_over(frame, qp != nullptr ? inbox_of(*qp) : inbox_);
+        }
+    }
+    looped_ += count;
+    queued_ -= count;
+    holes_ += count;
 }
 
 void Link::send_burst(Time now) noexcept {
-    for (const Unsealed& packet : std::span{unsealed_}.first(std::exchange(unsealed_count_, 0))) { seal(packet); }
-
-    const auto drop_all = [this](Counter cause) {
-        counters_.add(cause, queued_);
-        rte_pktmbuf_free_bulk(queue_.data(), std::exchange(queued_, 0));
-    };
-    if (!device_.port_state.enabled()) [[unlikely]] { return drop_all(Counter::drop_port_disabled); }
-
-    const unsigned sent =
-        owns_queue_ ? rte_eth_tx_burst(port_, queue_index_, queue_.data(), static_cast<std::uint16_t>(queued_))
-                    : device_.outbox.put({queue_.data(), queued_});
-    if (sent == 0) [[unlikely]] {
-        stalled_since_ = std::min(stalled_since_, now);
-        return now - stalled_since_ > stall_limit ? drop_all(Counter::tx_drop_port_stalled) : void();
+    if (run_start_ != queued_) { finish_run(); }
+    const unsigned sent = device_.port_state.enabled() ? offer({frames_.data(), queued_}) : 0;
+    if (sent != 0 || queued_ == 0) [[likely]] {
+        stalled_since_ = sent != 0 ? never : stalled_since_;
+        return forget_first(sent);
     }
-    if (owns_queue_) { counters_.add(Counter::tx_packets, sent); }
-    stalled_since_ = never;
-    queued_ -= sent;
-    std::copy_n(queue_.begin() + sent, queued_, queue_.begin());
+    stalled_since_ = std::min(stalled_since_, now);
+    if (device_.port_state.enabled() && now - stalled_since_ <= stall_limit) { return; }
+    counters_.add(device_.port_state.enabled() ? Counter::tx_drop_port_stalled : Counter::drop_port_disabled, queued_);
+    rte_pktmbuf_free_bulk(frames_.data(), queued_);
+    forget_first(queued_);
 }
 
-/// Sends for the workers that have no queue.
+/// Returns how many were taken.
+unsigned Link::offer(std::span<rte_mbuf*> frames) noexcept {
+    if (!owns_queue_) { return device_.outbox.put(frames); }
+    const unsigned sent =
+        rte_eth_tx_burst(port_, queue_index_, frames.data(), static_cast<std::uint16_t>(frames.size()));
+    counters_.add(Counter::tx_packets, sent);
+    return sent;
+}
+
+/// The new buffers are those that the port has just freed, if it frees at once, and so are still in the cache.
+void Link::forget_first(unsigned count) noexcept {
+    run_start_ = sealed_ = queued_ -= count;
+    std::copy_n(frames_.begin() + count, queued_, frames_.begin());
+    holes_ += count;
+    restock();
+}
+
+/// Sends for the workers that have no queue, whose frames take the places of empty buffers.
 void Link::relay() noexcept {
-    queued_ += static_cast<unsigned>(device_.outbox.take(std::span{queue_}.subspan(queued_)).size());
+    std::array<rte_mbuf*, burst> theirs;
+    for (rte_mbuf* const frame : device_.outbox.take(std::span{theirs}.first(restock() ? burst - queued_ : 0))) {
+        rte_pktmbuf_free(std::exchange(frames_[queued_++], frame));
+    }
+    run_start_ = sealed_ = queued_;
     flush(worker_.now());
 }
 
 void Link::send_control(Bytes bytes, Time now) noexcept {
-    if (room() == 0) { flush(now); }
-    if (room() == 0 || bytes.size() > rte_pktmbuf_tailroom(spares_[spare_count_ - 1])) {
+    if (queued_ == burst) { flush(now); }
+    if (queued_ == burst || !restock() || RTE_PKTMBUF_HEADROOM + bytes.size() > frames_[queued_]->buf_len) {
         return counters_.add(Counter::tx_drop_management);
     }
-    rte_mbuf* const frame = spares_[--spare_count_];
-    frame->pkt_len = frame->data_len = static_cast<std::uint16_t>(bytes.size());
+    rte_mbuf* const frame = frames_[queued_];
+    describe(frame, RTE_PKTMBUF_HEADROOM, bytes.size());
     copy_bytes(data_of(frame), bytes);
-    queue_[queued_++] = frame;
-}
-
-void Link::loop_back(rte_mbuf* frame, const Unsealed& packet, const std::byte* bth, Route::Scope scope) noexcept {
-    looped_back_ = true;
-    seal(packet);
-    if (scope == Route::Scope::both) {
-        share_multicast(frame, nullptr);
-        queue_[queued_++] = frame;
-        return;
-    }
-    ++looped_;
-    counters_.add(Counter::tx_packets);
-    counters_.add(Counter::rx_packets);
-    const auto* const qp = device_.find_qp(ib::Bth::qp.get(load<ib::Bth>(bth).destination));
-    hand_over(frame, qp != nullptr ? static_cast<Worker&>(qp->worker()).link.inbox_ : inbox_);
+    run_start_ = sealed_ = ++queued_;
 }
 
 // ---- In.
@@ -111,53 +176,98 @@ void Link::receive() noexcept {
 }
 
 void Link::take_burst(std::span<rte_mbuf*> frames, bool from_port) noexcept {
-    std::size_t finished = 0;
     if (device_.port_state.enabled()) [[likely]] {
-        for (rte_mbuf* const frame : frames) {
-            if (take(frame, from_port)) { frames[finished++] = frame; }
-        }
+        for (auto rest = frames; !rest.empty();) { rest = rest.subspan(take_run(rest, from_port)); }
     } else {
-        counters_.add(Counter::drop_port_disabled, finished = frames.size());
+        counters_.add(Counter::drop_port_disabled, frames.size());
     }
-    rte_pktmbuf_free_bulk(frames.data(), static_cast<unsigned>(finished));
+    release(frames);
 }
 
-/// Returns whether the frame is finished with, rather than handed over.
-bool Link::take(rte_mbuf* buffer, bool from_port) noexcept {
+/// Nearly all are plain buffers of our own, which need only be put back. Null stands for none.
+void Link::release(std::span<rte_mbuf*> frames) noexcept {
+    unsigned plain = 0;
+    for (rte_mbuf* const frame : frames) {
+        if (frame != nullptr && frame->pool == pool_ && frame->nb_segs == 1 && RTE_MBUF_DIRECT(frame) &&
+            rte_mbuf_refcnt_read(frame) == 1) [[likely]] {
+            frames[plain++] = frame;
+        } else {
+            rte_pktmbuf_free(frame);
+        }
+    }
+    rte_mempool_put_bulk(pool_, reinterpret_cast<void**>(frames.data()), plain);
+}
+
+/// Takes the first frame, and with it those after it that need not be parsed because their headers are the same.
+/// Returns how many. One that is handed over is replaced by null.
+std::size_t Link::take_run(std::span<rte_mbuf*> frames, bool from_port) noexcept {
     const auto drop = [this](Counter cause) {
         counters_.add(cause);
-        return true;
+        return 1;
     };
+    rte_mbuf*& first = frames.front();
     // A buffer holds the largest frame of this MTU.
-    if (buffer->nb_segs != 1) [[unlikely]] { return drop(Counter::rx_drop_too_long); }
-    const std::optional<net::Frame> frame = net::Frame::parse(bytes_in(buffer));
+    if (first->nb_segs != 1) [[unlikely]] { return drop(Counter::rx_drop_too_long); }
+    const std::optional<net::Frame> frame = net::Frame::parse(bytes_in(first));
     if (!frame) [[unlikely]] { return drop(Counter::rx_drop_malformed); }
     if (!interface_.accepts(*frame)) [[unlikely]] { return drop(Counter::rx_drop_not_ours); }
     if (!ib::RoceFrame::is_meant(*frame)) [[unlikely]] {
-        hand_over(buffer, device_.control);
+        hand_over(std::exchange(first, nullptr), device_.control);
         device_.alarm.ring();
-        return false;
+        return 1;
     }
-
     const std::optional<ib::RoceFrame> roce = ib::RoceFrame::parse(*frame);
     if (!roce) [[unlikely]] { return drop(Counter::rx_drop_malformed); }
-    const std::uint32_t destination = ib::Bth::qp.get(load<ib::Bth>(roce->transport.data()).destination);
-    auto* const qp = device_.find_qp(destination);
-    if (qp != nullptr && &qp->worker() != &worker_) {
-        hand_over(buffer, static_cast<Worker&>(qp->worker()).link.inbox_);
-        return false;
-    }
-    if (destination == multicast_qp && from_port && share_multicast(buffer, &worker_) && !worker_.groups.any())
-        [[unlikely]] {
-        return true;
-    }
 
-    if (!roce->intact(icrc_)) [[unlikely]] { return drop(Counter::rx_drop_icrc); }
-    const std::optional<ib::Packet> packet = ib::Packet::parse(roce->transport);
-    if (!packet) [[unlikely]] { return drop(Counter::rx_drop_malformed); }
-    worker_.deliver(qp, *packet, Arrival{*roce, frame->priority, interface_});
-    return true;
+    const std::span<rte_mbuf*> run = frames.first(first->data_len > long_packet ? 1 : count_alike(frames, *roce));
+    Qp* const qp = device_.find_qp(roce->destination_qp());
+    if (qp != nullptr && &qp->worker() != &worker_) {
+        for (rte_mbuf*& each : run) { hand_over(std::exchange(each, nullptr), inbox_of(*qp)); }
+        return run.size();
+    }
+    if (roce->destination_qp() == multicast_qp && from_port) [[unlikely]] {
+        if (share_multicast(run, &worker_) && !worker_.groups.any()) { return run.size(); }
+    }
+    deliver(run, *roce, frame->priority(), qp);
+    return run.size();
 }
+
+std::size_t Link::count_alike(std::span<rte_mbuf* const> frames, const ib::RoceFrame& first) noexcept {
+    const Bytes model = bytes_in(frames.front());
+    const auto bth = static_cast<std::size_t>(first.transport.data() - model.data());
+    const auto is_alike = [&](const rte_mbuf* frame) {
+        const std::byte* const bytes = data_of(frame);
+        return frame->data_len == model.size() && same_headers(bytes, model.data(), bth) &&
+               ib::Bth::qp.get(view<ib::Bth>(bytes + bth).destination) == first.destination_qp();
+    };
+    return std::find_if_not(frames.begin() + 1, frames.end(), is_alike) - frames.begin();
+}
+
+void Link::deliver(std::span<rte_mbuf* const> run, const ib::RoceFrame& first, std::uint8_t priority, Qp* qp) noexcept {
+    const auto length = static_cast<std::uint32_t>(first.covered().size());
+    const std::ptrdiff_t offset = first.covered().data() - data_of(run.front());
+    const std::size_t from_bth = first.transport.size();
+    std::array<const std::byte*, burst> covered;
+    std::array<std::uint32_t, burst> crcs;
+    for (std::size_t i = 0; i < run.size(); ++i) { covered[i] = data_of(run[i]) + offset; }
+    icrc_({first.framing, length, {covered.data(), run.size()}, upcoming_}, crcs.data());
+
+    std::array<ib::Packet, burst> packets;
+    std::size_t count = 0;
+    for (std::size_t i = 0; i < run.size(); ++i) {
+        const std::byte* const end = covered[i] + length;
+        if (load<std::uint32_t>(end) != crcs[i]) [[unlikely]] {
+            counters_.add(Counter::rx_drop_icrc);
+        } else if (packets[count].assign({end - from_bth, from_bth})) [[likely]] {
+            ++count;
+        } else {
+            counters_.add(Counter::rx_drop_malformed);
+        }
+    }
+    if (count != 0) { worker_.deliver(qp, {packets.data(), count}, Arrival{first, priority, interface_}); }
+}
+
+FrameRing& Link::inbox_of(const Qp& qp) noexcept { return static_cast<Worker&>(qp.worker()).link.inbox_; }
 
 void Link::hand_over(rte_mbuf* frame, FrameRing& ring) noexcept {
     if (ring.put({&frame, 1}) != 0) { return; }
@@ -166,13 +276,15 @@ void Link::hand_over(rte_mbuf* frame, FrameRing& ring) noexcept {
 }
 
 /// Gives a reference to each worker that has joined any group, and returns whether there was one.
-bool Link::share_multicast(rte_mbuf* frame, const Worker* except) noexcept {
+bool Link::share_multicast(std::span<rte_mbuf* const> frames, const Worker* except) noexcept {
     bool shared = false;
     for (unsigned index = 0; index < device_.info.workers; ++index) {
         Worker& other = device_.worker(index);
         if (&other == except || !other.groups.any()) { continue; }
-        rte_mbuf_refcnt_update(frame, 1);
-        hand_over(frame, other.link.inbox_);
+        for (rte_mbuf* const frame : frames) {
+            rte_mbuf_refcnt_update(frame, 1);
+            hand_over(frame, other.link.inbox_);
+        }
         shared = true;
     }
     return shared;

@@ -18,6 +18,7 @@ class Link {
 public:
     using Route = roce::Route;
     using Worker = IbWorker<Link>;
+    using Qp = IbQp<Link>;
     static constexpr unsigned psn_bits = 24;
 
     Link(Worker& worker, Device& device);
@@ -28,37 +29,35 @@ public:
     [[nodiscard]] static Time now() noexcept { return Clock::now(); }
 
     [[nodiscard]] unsigned room() noexcept {
-        if (spare_count_ < burst && !restock()) [[unlikely]] { return 0; }
+        if (holes_ != 0 && !restock()) [[unlikely]] { return 0; }
         // What we loop back to ourselves is held up here, rather than lost.
-        if (looped_back_ && inbox_.room() < burst) [[unlikely]] { return 0; }
+        if (has_looped_ && inbox_.room() < burst) [[unlikely]] { return 0; }
         return burst - queued_ - looped_;
     }
 
-    [[nodiscard]] std::byte* start_packet(const Route& route) noexcept {
-        next_hop_ = route.neighbour->state();
-        return route.headers.write(data_of(spares_[spare_count_ - 1]), next_hop_.mac);
-    }
+    [[nodiscard]] bool aim(const Route& route) noexcept { return &route == aimed_ || aim_anew(route); }
 
-    void send_packet(const Route& route, std::uint32_t bytes) noexcept {
-        if (next_hop_.reachability != net::Reachability::reachable) [[unlikely]] {
-            return counters_.add(Counter::tx_drop_unreachable);
+    [[nodiscard]] std::byte* start_packet() const noexcept { return bth_of(frames_[queued_]); }
+
+    void send_packet(std::uint32_t bytes) noexcept {
+        if (bytes != headers_.sized_for()) [[unlikely]] {
+            seal();
+            headers_.size_for(bytes);
         }
-        rte_mbuf* const frame = spares_[--spare_count_];
-        const MutableBytes covered = route.headers.finish(data_of(frame), bytes);
-        std::byte* const end = covered.data() + covered.size();
-        frame->pkt_len = frame->data_len = static_cast<std::uint16_t>(end + ib::icrc_bytes - data_of(frame));
-        const Unsealed unsealed{covered, route.headers.framing()};
-        if (route.scope != Route::Scope::wire) [[unlikely]] {
-            return loop_back(frame, unsealed, end - bytes, route.scope);
-        }
-        unsealed_[unsealed_count_++] = unsealed;
-        queue_[queued_++] = frame;
+        rte_mbuf* const frame = frames_[queued_++];
+        describe(frame, bth_offset - headers_.size(), headers_.size() + bytes + ib::icrc_bytes);
+        headers_.write(bth_of(frame));
+        if (bytes > long_packet) { seal(); }
     }
 
     void flush(Time now) noexcept {
-        looped_ = 0;
+        aimed_ = nullptr;
         if (queued_ != 0) { send_burst(now); }
+        looped_ = 0;
     }
+
+    /// Where the memory that the transport has just copied ends. In a long message, the next packet's begins there.
+    void touched_until(const std::byte* end) noexcept { upcoming_ = end; }
 
     void receive() noexcept;
     void after_turn(Time now) noexcept;
@@ -69,28 +68,48 @@ public:
     [[nodiscard]] static Bytes bytes_in(const rte_mbuf* frame) noexcept { return {data_of(frame), frame->data_len}; }
 
 private:
-    static constexpr unsigned burst = 32;
+    static constexpr unsigned burst = 64;
 
-    /// ICRCs are taken for a whole burst at once: by then its stores have landed, and the CRCs overlap each other.
-    struct Unsealed {
-        MutableBytes covered;
-        ib::Framing framing;
-    };
+    /// The BTH has a fixed place in a buffer, which puts the payload of a long message on a cache line.
+    static constexpr std::uint16_t bth_offset = RTE_PKTMBUF_HEADROOM + 2 * RTE_CACHE_LINE_SIZE - sizeof(ib::Bth);
+
+    /// The ICRC of a long packet is taken while it is in the nearest cache. That of a short one waits for others
+    /// of its length.
+    static constexpr std::uint32_t long_packet = 512;
+
+    /// Our pool has no private area, so a buffer follows its mbuf.
+    static std::byte* bth_of(rte_mbuf* frame) noexcept { return reinterpret_cast<std::byte*>(frame + 1) + bth_offset; }
 
     static std::byte* data_of(const rte_mbuf* frame) noexcept {
         return static_cast<std::byte*>(frame->buf_addr) + frame->data_off;
     }
 
+    /// Sets all that a driver reads of an mbuf fresh from the pool, apart from what the pool guarantees.
+    static void describe(rte_mbuf* frame, std::size_t offset, std::size_t length) noexcept {
+        frame->data_off = static_cast<std::uint16_t>(offset);
+        frame->ol_flags = 0;
+        frame->pkt_len = static_cast<std::uint32_t>(length);
+        frame->data_len = static_cast<std::uint16_t>(length);
+    }
+
     bool restock() noexcept;
-    void seal(const Unsealed& packet) const noexcept;
+    bool aim_anew(const Route& route) noexcept;
+    void seal() noexcept;
+    void finish_run() noexcept;
+    void keep_off_the_wire(std::span<rte_mbuf*> run) noexcept;
     void send_burst(Time now) noexcept;
+    unsigned offer(std::span<rte_mbuf*> frames) noexcept;
+    void forget_first(unsigned count) noexcept;
     void relay() noexcept;
-    void loop_back(rte_mbuf* frame, const Unsealed& packet, const std::byte* bth, Route::Scope scope) noexcept;
 
     void take_burst(std::span<rte_mbuf*> frames, bool from_port) noexcept;
-    bool take(rte_mbuf* buffer, bool from_port) noexcept;
+    void release(std::span<rte_mbuf*> frames) noexcept;
+    std::size_t take_run(std::span<rte_mbuf*> frames, bool from_port) noexcept;
+    static std::size_t count_alike(std::span<rte_mbuf* const> frames, const ib::RoceFrame& first) noexcept;
+    void deliver(std::span<rte_mbuf* const> run, const ib::RoceFrame& first, std::uint8_t priority, Qp* qp) noexcept;
+    static FrameRing& inbox_of(const Qp& qp) noexcept;
     void hand_over(rte_mbuf* frame, FrameRing& ring) noexcept;
-    bool share_multicast(rte_mbuf* frame, const Worker* except) noexcept;
+    bool share_multicast(std::span<rte_mbuf* const> frames, const Worker* except) noexcept;
 
     Worker& worker_;
     Device& device_;
@@ -101,17 +120,22 @@ private:
     const std::uint16_t port_;
     const std::uint16_t queue_index_;
     const bool owns_queue_;
-    bool looped_back_ = false;
-    net::Neighbour::State next_hop_;
+    const std::byte* upcoming_ = nullptr;
 
-    unsigned spare_count_ = 0;
+    // The route of the latest run of packets.
+    const Route* aimed_ = nullptr;
+    ib::RoceHeaders headers_;
+    Route::Scope scope_ = Route::Scope::wire;
+
+    /// First those that wait for the port, then holes where some have left, then empty buffers.
+    std::array<rte_mbuf*, burst> frames_{};
+    unsigned run_start_ = 0;
+    unsigned sealed_ = 0;
     unsigned queued_ = 0;
+    unsigned holes_ = burst;
     unsigned looped_ = 0;  ///< Since the last flush; they count towards the burst, which keeps a turn bounded.
-    unsigned unsealed_count_ = 0;
+    bool has_looped_ = false;
     Time stalled_since_ = never;
-    std::array<rte_mbuf*, 2 * burst> spares_{};
-    std::array<rte_mbuf*, burst> queue_{};
-    std::array<Unsealed, burst> unsealed_{};
 
     FrameRing inbox_;  ///< Packets for this worker's QPs, from other workers and from itself.
 };

@@ -10,7 +10,7 @@ namespace rpdk::roce {
 
 /// A path, ready for the data path.
 struct Route {
-    enum class Scope : std::uint8_t { wire, self, both };
+    enum class Scope : std::uint8_t { wire, self, both, nowhere };
 
     ib::RoceHeaders headers;
     Scope scope = Scope::wire;  ///< Multicast goes both ways.

@@ -24,7 +24,9 @@ public:
 private:
     static constexpr T swap(T value) noexcept {
         static_assert(std::endian::native == std::endian::little);
-        return static_cast<T>(__builtin_bswap64(value) >> (64 - 8 * sizeof(T)));
+        if constexpr (sizeof(T) == 2) { return __builtin_bswap16(value); }
+        if constexpr (sizeof(T) == 4) { return __builtin_bswap32(value); }
+        return static_cast<T>(__builtin_bswap64(value));
     }
 
     T raw_;
@@ -55,6 +57,14 @@ template <class Layout>
     return layout;
 }
 
+/// The same without the copy, for the data path: GCC passes a copied struct through the stack, and stalls on it.
+/// The bytes must not change meanwhile.
+template <class Layout>
+[[nodiscard]] inline const Layout& view(const std::byte* at) noexcept {
+    static_assert(alignof(Layout) == 1 && std::is_trivially_copyable_v<Layout>);
+    return *reinterpret_cast<const Layout*>(at);
+}
+
 /// Returns the byte after the layout.
 template <class Layout>
 inline std::byte* store(std::byte* to, const Layout& layout) noexcept {
@@ -63,14 +73,16 @@ inline std::byte* store(std::byte* to, const Layout& layout) noexcept {
     return to + sizeof layout;
 }
 
-/// memcpy(), without the call for a word or two, and for empty spans with no address. Returns the end of the copy.
+void copy_in_pieces(std::byte* to, Bytes from) noexcept;
+
+/// memcpy() for payloads: a word or two need no call, and an empty span no address. Returns the end of the copy.
 inline std::byte* copy_bytes(std::byte* to, Bytes from) noexcept {
     const std::size_t size = from.size();
     if (size >= 8 && size <= 16) {
         std::memcpy(to, from.data(), 8);
         std::memcpy(to + size - 8, from.data() + size - 8, 8);
     } else if (size != 0) {
-        std::memcpy(to, from.data(), size);
+        copy_in_pieces(to, from);
     }
     return to + size;
 }

@@ -9,14 +9,16 @@ namespace rpdk {
 /// The Internet checksum (RFC 1071). Only the last piece added may have an odd length.
 class Checksum {
 public:
-    Checksum& add(std::uint32_t word) noexcept {
-        sum_ += word;
-        return *this;
-    }
+    Checksum& add(std::uint32_t word) noexcept { return add(bytes_of(Be32{word})); }
 
+    /// The sum is the same in either byte order (RFC 1071, 2B), so words are taken as they lie.
     Checksum& add(Bytes bytes) noexcept {
-        for (; bytes.size() >= 4; bytes = bytes.subspan(4)) { add(load<Be32>(bytes.data())); }
-        for (unsigned i = 0; i < bytes.size(); ++i) { add(std::to_integer<std::uint32_t>(bytes[i]) << (24 - 8 * i)); }
+        const std::size_t words = bytes.size() / 4;
+#pragma GCC unroll 5  // An IPv4 header.
+        for (std::size_t i = 0; i < words; ++i) { sum_ += load<std::uint32_t>(&bytes[4 * i]); }
+        for (std::size_t i = 4 * words; i < bytes.size(); ++i) {
+            sum_ += std::to_integer<std::uint32_t>(bytes[i]) << 8 * (i % 4);
+        }
         return *this;
     }
 
@@ -24,7 +26,7 @@ public:
     [[nodiscard]] std::uint16_t value() const noexcept {
         // Adding a word to its own rotation leaves the end-around sum of its halves in the upper one.
         const auto word = static_cast<std::uint32_t>((sum_ + std::rotl(sum_, 32)) >> 32);
-        return static_cast<std::uint16_t>(~(word + std::rotl(word, 16)) >> 16);
+        return std::bit_cast<Be16>(static_cast<std::uint16_t>(~(word + std::rotl(word, 16)) >> 16));
     }
 
 private:

@@ -1,1 +1,1 @@
-sources += files('buffer.cpp', 'clock.cpp', 'log.cpp', 'quiescence.cpp', 'resident.cpp')
+sources += files('buffer.cpp', 'bytes.cpp', 'clock.cpp', 'log.cpp', 'quiescence.cpp', 'resident.cpp')

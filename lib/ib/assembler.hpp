@@ -97,7 +97,7 @@ private:
     Verdict place_write(H& host, const Packet& packet) noexcept {
         if (packet.is_first()) {
             if ((host.settings().access & IBV_ACCESS_REMOTE_WRITE) == 0) { return Verdict::bad_opcode; }
-            const auto reth = packet.extension<Reth>();
+            const auto& reth = packet.extension<Reth>();
             address_ = reth.address;
             key_ = reth.key;
             length_ = reth.length;

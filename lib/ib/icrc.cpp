@@ -12,7 +12,7 @@
 namespace rpdk::ib {
 namespace {
 
-constexpr std::size_t block = 16;
+constexpr std::size_t block = 32;
 
 /// The state after the eight bytes of ones that stand in for InfiniBand's local route header.
 constexpr std::uint32_t state_after_lrh = 0xdebb20e3;
@@ -42,26 +42,26 @@ consteval VariantFields variant_fields_of(Framing framing) {
 constexpr std::array variant_fields{variant_fields_of(Framing::grh), variant_fields_of(Framing::ipv4),
                                     variant_fields_of(Framing::ipv6)};
 
-/// Leading zeros leave a CRC of zero alone, so a packet is widened at its front to whole blocks. `(byte & keep) ^ flip`
-/// then does three things at once: it clears what was added, sets the variant fields, and brings in the initial state.
-struct HeadMask {
-    static constexpr std::size_t blocks = 5;
-    std::array<std::uint8_t, (blocks + 1) * block> keep{};
-    std::array<std::uint8_t, (blocks + 1) * block> flip{};
+/// Leading zeros leave a CRC of zero alone, so a packet is widened at its front to whole blocks. The tables for that
+/// are read at an offset, and start with a block that stands for what was added.
+struct Head {
+    static constexpr std::size_t size = 4 * block;
+    std::array<std::uint8_t, size> keep{};  ///< Clears the variant fields,
+    std::array<std::uint8_t, size> flip{};  ///< and this sets them and brings in the initial state.
 };
 
-consteval HeadMask head_mask_of(const VariantFields& fields) {
-    HeadMask mask;
-    for (std::size_t i = 0; i < HeadMask::blocks * block; ++i) {
+consteval Head head_of(const VariantFields& fields) {
+    Head head;
+    for (std::size_t i = 0; block + i < Head::size; ++i) {
         const std::uint8_t ones = i < fields.size ? fields.ones[i] : 0;
-        mask.keep[block + i] = static_cast<std::uint8_t>(~ones);
-        mask.flip[block + i] = static_cast<std::uint8_t>(ones ^ (i < 4 ? state_after_lrh >> (8 * i) : 0));
+        head.keep[block + i] = static_cast<std::uint8_t>(~ones);
+        head.flip[block + i] = static_cast<std::uint8_t>(ones ^ (i < 4 ? state_after_lrh >> (8 * i) : 0));
     }
-    return mask;
+    return head;
 }
 
-constexpr std::array head_masks{head_mask_of(variant_fields[0]), head_mask_of(variant_fields[1]),
-                                head_mask_of(variant_fields[2])};
+constexpr std::array heads{head_of(variant_fields[0]), head_of(variant_fields[1]), head_of(variant_fields[2])};
+constexpr std::array<std::int32_t, 16> present_words{0, 0, 0, 0, 0, 0, 0, 0, -1, -1, -1, -1, -1, -1, -1, -1};
 
 /// x^n mod P, bit-reflected and shifted up by one, as the carry-less multiplier wants it.
 consteval long long x_to_the(unsigned n) {
@@ -70,90 +70,102 @@ consteval long long x_to_the(unsigned n) {
     return static_cast<long long>(remainder) << 1;
 }
 
-/// The pair that carries a block `Bytes` further along the message.
-template <unsigned Distance>
-constexpr __m128i carry{x_to_the(8 * Distance + 32), x_to_the(8 * Distance - 32)};
+/// What each word of a block weighs in the CRC, when so many blocks follow it.
+struct Weights {
+    __m256i of_words;
+};
+
+consteval std::array<Weights, 7> weigh_blocks() {
+    std::array<Weights, 7> table{};
+    for (unsigned blocks = 0; blocks < table.size(); ++blocks) {
+        const unsigned last = 8 * block * blocks + 32;
+        table[blocks] = {__m256i{x_to_the(last + 192), x_to_the(last + 128), x_to_the(last + 64), x_to_the(last)}};
+    }
+    return table;
+}
+
+constexpr std::array weights = weigh_blocks();
+
+/// Four chains, so that the multiplier never waits for itself.
+constexpr std::ptrdiff_t stride = 4 * block;
+constexpr Weights by_one_stride{__m256i{x_to_the(8 * stride + 32), x_to_the(8 * stride - 32), x_to_the(8 * stride + 32),
+                                        x_to_the(8 * stride - 32)}};
 
 #define RPDK_WIDE [[gnu::target("avx2,pclmul,vpclmulqdq")]]
 
-RPDK_WIDE inline __m128i load_block(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
-RPDK_WIDE inline __m256i load_pair(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
+/// Not loadu, which GCC splits in two for the sake of processors that never come here.
+RPDK_WIDE inline __m256i load_block(const void* from) { return _mm256_lddqu_si256(static_cast<const __m256i*>(from)); }
 
-template <unsigned Distance>
-RPDK_WIDE inline __m128i fold(__m128i sum, __m128i next) {
-    return _mm_clmulepi64_si128(sum, carry<Distance>, 0x00) ^ _mm_clmulepi64_si128(sum, carry<Distance>, 0x11) ^ next;
+RPDK_WIDE inline __m256i times(__m256i words, const Weights& by) {
+    return _mm256_clmulepi64_epi128(words, by.of_words, 0x00) ^ _mm256_clmulepi64_epi128(words, by.of_words, 0x11);
 }
 
-template <unsigned Distance>
-RPDK_WIDE inline __m256i fold(__m256i sum, __m256i next) {
-    const __m256i both = _mm256_broadcastsi128_si256(carry<Distance>);
-    return _mm256_clmulepi64_epi128(sum, both, 0x00) ^ _mm256_clmulepi64_epi128(sum, both, 0x11) ^ next;
+/// From a sum of weighted words, of 96 bits, to the CRC by Barrett's reduction.
+RPDK_WIDE inline std::uint32_t finish(__m256i halves) {
+    constexpr __m128i barrett{static_cast<long long>(0xb4e5b025f7011641), 0x1db710641};  // x^95 / P, and P.
+    const __m128i sum = _mm256_castsi256_si128(halves) ^ _mm256_extracti128_si256(halves, 1);
+    const __m128i quotient = _mm_clmulepi64_si128(sum, barrett, 0x00);
+    return ~static_cast<std::uint32_t>(_mm_extract_epi32(_mm_clmulepi64_si128(quotient, barrett, 0x10) ^ sum, 2));
 }
 
-/// From 128 bits to 96, to 64, and by Barrett's reduction to the CRC.
-RPDK_WIDE inline std::uint32_t finish(__m128i sum) {
-    constexpr __m128i low_word{0xffffffff, 0};
-    constexpr __m128i narrow{x_to_the(96), x_to_the(64)};
-    constexpr __m128i barrett{0x1f7011641, 0x1db710641};  // x^64 / P, and P.
-    sum = _mm_clmulepi64_si128(sum, narrow, 0x00) ^ _mm_srli_si128(sum, 8);
-    sum = _mm_clmulepi64_si128(sum & low_word, narrow, 0x10) ^ _mm_srli_si128(sum, 4);
-    const __m128i quotient = _mm_clmulepi64_si128(sum & low_word, barrett, 0x00) & low_word;
-    return ~static_cast<std::uint32_t>(_mm_extract_epi32(_mm_clmulepi64_si128(quotient, barrett, 0x10) ^ sum, 1));
-}
-
-constexpr std::ptrdiff_t stride = 128;
-
-/// Folds in as many whole strides as there are, one at least, in four chains so that the multiplier never waits.
-RPDK_WIDE inline __m128i fold_strides(__m128i sum, const std::byte*& at, const std::byte* end) {
-    __m256i a = _mm256_zextsi128_si256(fold<block>(sum, __m128i{})) ^ load_pair(at);
-    __m256i b = load_pair(at + 32);
-    __m256i c = load_pair(at + 64);
-    __m256i d = load_pair(at + 96);
-    for (at += stride; end - at >= stride; at += stride) {
-        a = fold<stride>(a, load_pair(at));
-        b = fold<stride>(b, load_pair(at + 32));
-        c = fold<stride>(c, load_pair(at + 64));
-        d = fold<stride>(d, load_pair(at + 96));
-    }
-    const __m256i all = fold<96>(a, fold<64>(b, fold<32>(c, d)));
-    return fold<block>(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
-}
-
-/// Packets longer than `LeaveFrom` have their bodies left to ISA-L.
-template <std::size_t LeaveFrom>
-RPDK_WIDE std::uint32_t folded_icrc(Framing framing, Bytes packet) noexcept {
-    const HeadMask& mask = head_masks[static_cast<unsigned>(framing)];
+RPDK_WIDE inline std::uint32_t wide_icrc(Framing framing, Bytes packet, const std::byte* upcoming) {
+    const Head& head = heads[static_cast<unsigned>(framing)];
     const std::size_t lead = -packet.size() % block;
     const std::byte* at = packet.data() - lead;
-    const std::byte* const end = packet.data() + packet.size();
+    const std::uint8_t* const keep = head.keep.data() + block - lead;
+    const std::uint8_t* const flip = head.flip.data() + block - lead;
 
-    std::size_t offset = block - lead;
-    __m128i sum = (load_block(at) & load_block(&mask.keep[offset])) ^ load_block(&mask.flip[offset]);
-    for (at += block; at != end && (offset += block) <= HeadMask::blocks * block; at += block) {
-        sum = fold<block>(sum, (load_block(at) & load_block(&mask.keep[offset])) ^ load_block(&mask.flip[offset]));
+    const __m256i first =
+        _mm256_maskload_epi32(reinterpret_cast<const int*>(at), load_block(&present_words[8 - lead / 4]));
+    __m256i a = (first & load_block(keep)) ^ load_block(flip);
+    __m256i b = (load_block(at + block) & load_block(keep + block)) ^ load_block(flip + block);
+    if (packet.size() <= 2 * block) { return finish(times(a, weights[1]) ^ times(b, weights[0])); }
+    __m256i c = (load_block(at + 2 * block) & load_block(keep + 2 * block)) ^ load_block(flip + 2 * block);
+    if (packet.size() <= 3 * block) {
+        return finish(times(a, weights[2]) ^ times(b, weights[1]) ^ times(c, weights[0]));
     }
-    if (packet.size() > LeaveFrom) {
-        return crc32_gzip_refl(finish(sum), reinterpret_cast<const unsigned char*>(at), end - at);
+    __m256i d = load_block(at + 3 * block);
+    const std::byte* const end = packet.data() + packet.size();
+    auto hint = reinterpret_cast<std::uintptr_t>(upcoming);
+    for (at += stride; end - at >= stride; at += stride, hint += stride) {
+        __builtin_prefetch(reinterpret_cast<const void*>(hint));
+        __builtin_prefetch(reinterpret_cast<const void*>(hint + 64));
+        a = times(a, by_one_stride) ^ load_block(at);
+        b = times(b, by_one_stride) ^ load_block(at + block);
+        c = times(c, by_one_stride) ^ load_block(at + 2 * block);
+        d = times(d, by_one_stride) ^ load_block(at + 3 * block);
     }
-    if (end - at >= stride) { sum = fold_strides(sum, at, end); }
-    for (; at != end; at += block) { sum = fold<block>(sum, load_block(at)); }
+    const Weights* weight = &weights[(end - at) / block];
+    __m256i sum = times(a, weight[3]) ^ times(b, weight[2]) ^ times(c, weight[1]) ^ times(d, weight[0]);
+    for (; at != end; at += block) { sum ^= times(load_block(at), *--weight); }
     return finish(sum);
+}
+
+/// Packets longer than `LeaveFrom` are left to ISA-L.
+template <std::size_t LeaveFrom>
+RPDK_WIDE [[gnu::flatten]] void wide_icrcs(const IcrcBatch& batch, std::uint32_t* __restrict crcs) noexcept {
+    if (batch.length > LeaveFrom) { return portable_icrc(batch, crcs); }
+    for (const std::byte* const packet : batch.packets) {
+        *crcs++ = wide_icrc(batch.framing, {packet, batch.length}, batch.upcoming);
+    }
 }
 
 }  // namespace
 
-std::uint32_t portable_icrc(Framing framing, Bytes packet) noexcept {
-    const VariantFields& fields = variant_fields[static_cast<unsigned>(framing)];
-    const auto* const bytes = reinterpret_cast<const unsigned char*>(packet.data());
-    auto head = fields.ones;
-    for (std::size_t i = 0; i < fields.size; ++i) { head[i] |= bytes[i]; }
-    const std::uint32_t crc = crc32_gzip_refl(~state_after_lrh, head.data(), fields.size);
-    return crc32_gzip_refl(crc, bytes + fields.size, packet.size() - fields.size);
+[[gnu::noinline]] void portable_icrc(const IcrcBatch& batch, std::uint32_t* crcs) noexcept {
+    const VariantFields& fields = variant_fields[static_cast<unsigned>(batch.framing)];
+    for (const std::byte* const packet : batch.packets) {
+        const auto* const bytes = reinterpret_cast<const unsigned char*>(packet);
+        auto head = fields.ones;
+        for (std::size_t i = 0; i < fields.size; ++i) { head[i] |= bytes[i]; }
+        const std::uint32_t crc = crc32_gzip_refl(~state_after_lrh, head.data(), fields.size);
+        *crcs++ = crc32_gzip_refl(crc, bytes + fields.size, batch.length - fields.size);
+    }
 }
 
 IcrcFunction* best_icrc() noexcept {
     if (!__builtin_cpu_supports("vpclmulqdq") || !__builtin_cpu_supports("avx2")) { return portable_icrc; }
-    return __builtin_cpu_supports("avx512vbmi2") ? folded_icrc<1024> : folded_icrc<SIZE_MAX>;
+    return __builtin_cpu_supports("avx512vbmi2") ? wide_icrcs<1024> : wide_icrcs<65536>;
 }
 
 }  // namespace rpdk::ib

@@ -11,10 +11,21 @@ enum class Framing : std::uint8_t { grh, ipv4, ipv6 };
 
 inline constexpr std::size_t icrc_bytes = 4;
 
-/// The invariant CRC of a RoCE packet (IBTA volume 1, 7.8.1, annexes A16 and A17.3.3), to be stored little-endian.
-/// `packet` runs from the network header to the end of the padding, a multiple of 4 bytes and at least to the end of
-/// the BTH. The 12 bytes before it, which are the Ethernet header's, are read and ignored.
-using IcrcFunction = std::uint32_t(Framing framing, Bytes packet) noexcept;
+/// Packets of one framing and one length, since a burst often has them and their CRCs then overlap each other.
+struct IcrcBatch {
+    Framing framing;
+
+    /// From the network header to the end of the padding: a multiple of 4, and at least to the end of the BTH.
+    std::uint32_t length;
+    std::span<const std::byte* const> packets;
+
+    /// The work is all arithmetic, so meanwhile as many bytes may be fetched from here into the cache. It is only a
+    /// hint: any address will do.
+    const std::byte* upcoming = nullptr;
+};
+
+/// Gives the invariant CRC of each packet (IBTA volume 1, 7.8.1, annexes A16 and A17.3.3), to be stored little-endian.
+using IcrcFunction = void(const IcrcBatch& batch, std::uint32_t* crcs) noexcept;
 
 /// The fastest that this processor can run.
 [[nodiscard]] IcrcFunction* best_icrc() noexcept;

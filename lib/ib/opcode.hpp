@@ -48,7 +48,7 @@ inline constexpr std::size_t cnp_reserved_bytes = 16;
 enum class Operation : std::uint8_t { none, send, write, read, atomic, read_response, ack, atomic_ack, cnp };
 
 /// What an opcode says of its packet.
-struct OpcodeInfo {
+struct alignas(4) OpcodeInfo {
     enum Trait : std::uint8_t {
         first = 1,
         last = 2,
@@ -60,9 +60,9 @@ struct OpcodeInfo {
         aeth = 64,
     };
 
-    Operation operation = Operation::none;
-    std::uint8_t traits = 0;
-    std::uint8_t header_bytes = 0;  ///< From the start of the BTH to the payload.
+    Operation operation;
+    std::uint8_t traits;
+    std::uint8_t header_bytes;  ///< From the start of the BTH to the payload.
 
     [[nodiscard]] constexpr bool has(unsigned any_of) const noexcept { return (traits & any_of) != 0; }
 };

@@ -11,17 +11,24 @@ namespace rpdk::ib {
 /// A view of a packet whose opcode is known and whose length suits it. Only these reach the transport.
 class Packet {
 public:
-    /// `bytes` runs from the BTH to the end of the padding, and must not change while the view is used.
-    [[nodiscard]] static std::optional<Packet> parse(Bytes bytes) noexcept {
-        if (bytes.size() < sizeof(Bth) || bytes.size() % 4 != 0) { return std::nullopt; }
+    /// Makes this a view of `bytes`, which run from the BTH to the end of the padding and must not change meanwhile.
+    /// If it returns false the packet is malformed, and this must not be used.
+    [[nodiscard]] bool assign(Bytes bytes) noexcept {
+        if (bytes.size() < sizeof(Bth) || bytes.size() % 4 != 0) { return false; }
         const std::uint32_t first = load<Be32>(bytes.data());
-        const OpcodeInfo info = opcode_info[Bth::opcode.get(first)];
+        const OpcodeInfo& info = opcode_info[Bth::opcode.get(first)];
         const std::size_t overhead = info.header_bytes + Bth::pad.get(first);
-        if (info.operation == Operation::none || Bth::version.get(first) != 0 || bytes.size() < overhead ||
-            (!info.has(OpcodeInfo::payload) && bytes.size() != info.header_bytes)) {
-            return std::nullopt;
-        }
-        return Packet{bytes.data(), first, info, static_cast<std::uint32_t>(bytes.size() - overhead)};
+        bytes_ = bytes.data();
+        first_ = first;
+        payload_bytes_ = static_cast<std::uint32_t>(bytes.size() - overhead);
+        info_ = info;
+        return info.operation != Operation::none && Bth::version.get(first) == 0 && bytes.size() >= overhead &&
+               (info.has(OpcodeInfo::payload) || bytes.size() == info.header_bytes);
+    }
+
+    [[nodiscard]] static std::optional<Packet> parse(Bytes bytes) noexcept {
+        Packet packet{};
+        return packet.assign(bytes) ? std::optional{packet} : std::nullopt;
     }
 
     [[nodiscard]] std::uint8_t opcode() const noexcept { return static_cast<std::uint8_t>(Bth::opcode.get(first_)); }
@@ -42,8 +49,8 @@ public:
 
     /// The header after the BTH, which the opcode must have: a Reth, AtomicEth, Deth or Aeth.
     template <class Header>
-    [[nodiscard]] Header extension() const noexcept {
-        return load<Header>(bytes_ + sizeof(Bth));
+    [[nodiscard]] const Header& extension() const noexcept {
+        return view<Header>(bytes_ + sizeof(Bth));
     }
 
     /// The immediate, or the key to invalidate, in network byte order.
@@ -55,10 +62,7 @@ public:
     [[nodiscard]] Bytes payload() const noexcept { return {bytes_ + info_.header_bytes, payload_bytes_}; }
 
 private:
-    Packet(const std::byte* bytes, std::uint32_t first, OpcodeInfo info, std::uint32_t payload_bytes) noexcept
-        : bytes_{bytes}, first_{first}, payload_bytes_{payload_bytes}, info_{info} {}
-
-    [[nodiscard]] Bth bth() const noexcept { return load<Bth>(bytes_); }
+    [[nodiscard]] const Bth& bth() const noexcept { return view<Bth>(bytes_); }
 
     const std::byte* bytes_;
     std::uint32_t first_;
@@ -83,15 +87,15 @@ struct BthFields {
     std::uint32_t payload_bytes = 0;
     bool solicited = false;
     bool ack_request = false;
+    bool cnp = false;
 
     /// Writes the BTH and the padding, and returns where the next header goes. Write the rest afterwards.
     std::byte* write(std::byte* to) const noexcept {
         store(to + packet_bytes() - 4, std::uint32_t{0});
         // With no alternate path a QP is always in the migrated state (17.2.8); a CNP speaks for no such state.
-        const std::uint32_t cnp = opcode == cnp_opcode ? 1 : 0;
-        const std::uint32_t first = Bth::opcode(opcode) | Bth::solicited(solicited ? 1 : 0) | Bth::migrated(~cnp) |
-                                    Bth::pad(-payload_bytes) | Bth::pkey(pkey);
-        const std::uint32_t destination = Bth::qp(qp) | Bth::backward_congestion(cnp);
+        const std::uint32_t first = Bth::opcode(opcode) | Bth::solicited(solicited ? 1 : 0) |
+                                    Bth::migrated(cnp ? 0 : 1) | Bth::pad(-payload_bytes) | Bth::pkey(pkey);
+        const std::uint32_t destination = Bth::qp(qp) | Bth::backward_congestion(cnp ? 1 : 0);
         return store(store(store(to, Be32{first}), Be32{destination}),
                      Be32{Bth::ack_request(ack_request ? 1 : 0) | psn});
     }

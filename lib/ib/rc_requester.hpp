@@ -38,14 +38,20 @@ public:
         while (sent < budget && next_.wqe != end) {
             const SendWqe& wqe = host.sends()[next_.wqe];
             if (wqe.has(IBV_SEND_FENCE) && next_.wqe == started_ && reads_in_flight_ != 0) [[unlikely]] { break; }
-            if (is_local(wqe.opcode)) [[unlikely]] {
-                if (!run_local(host, wqe)) { break; }
-                continue;
-            }
-            if (!(needs_response(wqe.opcode) ? send_request(host, wqe, window) : send_data(host, wqe, window))) {
+            if (carries_data(wqe.opcode)) [[likely]] {
+                // Two calls, so that the compiler can leave out of the first what a single packet does not need.
+                const std::uint32_t mtu = host.settings().mtu;
+                if (!(wqe.length <= mtu ? send_data(host, wqe, {0, wqe.length, true}, window)
+                                        : send_data(host, wqe, Segment::at(wqe, next_.offset, mtu), window))) {
+                    break;
+                }
+                ++sent;
+            } else if (needs_response(wqe.opcode)) {
+                if (!send_request(host, wqe, window)) { break; }
+                ++sent;
+            } else if (!run_local(host, wqe)) {
                 break;
             }
-            ++sent;
         }
         if (sent != 0 && !timer_.running()) { timer_.start(host.now(), host.settings().ack_timeout); }
         return sent;
@@ -86,14 +92,10 @@ private:
         std::uint32_t offset = 0;
         Sequence psn{};
 
-        /// Returns whether that was the end of the request.
-        bool advance(const SendWqe& request, std::uint32_t packets, std::uint32_t bytes) noexcept {
+        void pass(const Segment& segment, std::uint32_t packets) noexcept {
             psn += packets;
-            offset += bytes;
-            if (offset < request.length) { return false; }
-            offset = 0;
-            ++wqe;
-            return true;
+            offset = segment.last ? 0 : segment.offset + segment.size;
+            wqe += segment.last ? 1 : 0;
         }
     };
 
@@ -115,16 +117,14 @@ private:
 
     // ---- Sending. Each step returns false if the queue must wait, or has failed.
 
-    bool send_data(H& host, const SendWqe& wqe, std::uint32_t window) noexcept {
+    bool send_data(H& host, const SendWqe& wqe, const Segment& segment, std::uint32_t window) noexcept {
         // A window that has shrunk must not close behind packets for which no ACK will come.
         if (unacknowledged() >= window && ack_requested_) { return false; }
-        const std::uint32_t size = std::min(wqe.length - next_.offset, host.settings().mtu);
-        const bool ack_request =
-            next_.offset + size == wqe.length || unacknowledged() + 1 >= window || next_.psn.wire() % ack_interval == 0;
-        if (!send_segment<Service::rc>(host, wqe, next_.offset, next_.psn.wire(), ack_request)) [[unlikely]] {
+        const bool ack_request = segment.last || unacknowledged() + 1 >= window || next_.psn.wire() % ack_interval == 0;
+        if (!send_segment<Service::rc>(host, wqe, segment, next_.psn.wire(), ack_request)) [[unlikely]] {
             return fail_in_turn(host, IBV_WC_LOC_PROT_ERR);
         }
-        note_sent(host, wqe, 1, size, ack_request);
+        note_sent(host, segment, 1, ack_request);
         return true;
     }
 
@@ -152,7 +152,7 @@ private:
                          AtomicEth{wqe.address, wqe.key, wqe.atomic.swap, wqe.atomic.compare_add});
         }
         ++reads_in_flight_;
-        note_sent(host, wqe, packets, size, true);
+        note_sent(host, {next_.offset, size, next_.offset + size == wqe.length}, packets, true);
         return true;
     }
 
@@ -169,7 +169,7 @@ private:
         return retire_before(host, oldest_.psn);
     }
 
-    void note_sent(H& host, const SendWqe& wqe, std::uint32_t packets, std::uint32_t bytes, bool ack_request) noexcept {
+    void note_sent(H& host, const Segment& segment, std::uint32_t packets, bool ack_request) noexcept {
         if (next_.psn != frontier_) [[unlikely]] {
             host.count(Counter::tx_retransmits);
         } else {
@@ -181,7 +181,7 @@ private:
             started_ = next_.wqe + 1;
         }
         ack_requested_ = ack_request;
-        next_.advance(wqe, packets, bytes);
+        next_.pass(segment, packets);
     }
 
     /// Completions keep their order, so a request that cannot start is tried again until it is the oldest.
@@ -200,18 +200,26 @@ private:
     /// Completes what lies wholly before `psn`. False if a READ or an atomic there still lacks its response.
     bool retire_before(H& host, Sequence psn) noexcept {
         const Settings& settings = host.settings();
-        const Sequence from = oldest_.psn;
-        while (oldest_.wqe != started_) {
-            const SendWqe& wqe = host.sends()[oldest_.wqe];
-            std::uint32_t packets = 0;
-            if (!is_local(wqe.opcode)) [[likely]] {
-                if (oldest_.psn == psn || needs_response(wqe.opcode)) { break; }
-                packets = std::min<std::uint32_t>(psn - oldest_.psn, settings.packets_in(wqe.length - oldest_.offset));
+        const std::uint32_t covered = psn - oldest_.psn;
+        std::uint32_t left = covered;
+        Cursor at = oldest_;
+        for (; at.wqe != started_; at = {at.wqe + 1}) {
+            const SendWqe& wqe = host.sends()[at.wqe];
+            if (carries_data(wqe.opcode)) [[likely]] {
+                const std::uint32_t packets = settings.packets_in(wqe.length - at.offset);
+                if (packets > left) {
+                    at.offset += std::exchange(left, 0) * settings.mtu;
+                    break;
+                }
+                left -= packets;
+            } else if (needs_response(wqe.opcode)) {
+                break;
             }
-            if (oldest_.advance(wqe, packets, packets * settings.mtu)) { host.complete_send(IBV_WC_SUCCESS); }
+            host.complete_send(IBV_WC_SUCCESS);
         }
-        if (oldest_.psn != from) { note_progress(host, oldest_.psn - from); }
-        return oldest_.psn == psn;
+        oldest_ = {at.wqe, at.offset, oldest_.psn + (covered - left)};
+        if (left != covered) { note_progress(host, covered - left); }
+        return left == 0;
     }
 
     void take_response(H& host, const Packet& packet) noexcept {
@@ -231,7 +239,9 @@ private:
         }
 
         if (packet.is_last() && reads_in_flight_ != 0) { --reads_in_flight_; }
-        if (oldest_.advance(wqe, 1, static_cast<std::uint32_t>(data.size()))) {
+        const Segment segment = Segment::at(wqe, oldest_.offset, settings.mtu);
+        oldest_.pass(segment, 1);
+        if (segment.last) {
             host.complete_send(IBV_WC_SUCCESS);
             retire_before(host, oldest_.psn);
         }
@@ -245,7 +255,6 @@ private:
         recovering_ = probing_ = false;
         resume_at_ = never;
         window_.on_acknowledged(packets, host.window_share());
-        timer_.on_progress();
         if (timed_at_ != never && oldest_.psn - timed_psn_ > 0) {
             timer_.on_round_trip(host.now() - std::exchange(timed_at_, never));
         }

@@ -139,7 +139,7 @@ private:
     }
 
     static Verdict plan_read(H& host, const Packet& packet, Answer& fresh) noexcept {
-        const auto reth = packet.extension<Reth>();
+        const auto& reth = packet.extension<Reth>();
         if (reth.length > max_message) { return Verdict::bad_operand; }
         if (reth.length != 0 && !host.access(KeyUser::qp, reth.key, reth.address, reth.length, IBV_ACCESS_REMOTE_READ,
                                              [](MutableBytes) {})) {
@@ -151,7 +151,7 @@ private:
     }
 
     static Verdict execute_atomic(H& host, const Packet& packet, Answer& fresh) noexcept {
-        const auto request = packet.extension<AtomicEth>();
+        const auto& request = packet.extension<AtomicEth>();
         if (request.address % 8 != 0) { return Verdict::bad_operand; }
         Verdict verdict = Verdict::bad_operand;
         const auto execute = [&](MutableBytes word) {
@@ -184,7 +184,7 @@ private:
             const auto skipped = static_cast<std::uint32_t>(psn - known.first_psn);
             if (skipped >= known.packets || known.atomic != (packet.operation() == Operation::atomic)) { continue; }
             if (!known.atomic) {
-                const auto reth = packet.extension<Reth>();
+                const auto& reth = packet.extension<Reth>();
                 if (host.settings().packets_in(reth.length) > known.packets - skipped) { return; }
                 known.ask(psn, reth);
             }

@@ -37,9 +37,7 @@ public:
 
     void stop() noexcept { probe_at_ = timeout_at_ = never; }
 
-    void on_progress() noexcept { backoff_ -= backoff_ != 0 ? 1 : 0; }
-
-    /// RFC 6298, 2.
+    /// RFC 6298, 2. Only a clean sample ends a backoff, or a path slower than the first probe would never give one.
     void on_round_trip(Duration sample) noexcept {
         const bool first = smoothed_ == Duration{};
         variation_ = first ? sample / 2 : (3 * variation_ + std::chrono::abs(smoothed_ - sample)) / 4;

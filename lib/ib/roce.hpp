@@ -32,7 +32,7 @@ struct RoceFrame {
         const auto to_roce_port = [&](std::size_t header_bytes) {
             return frame.payload.size() >= header_bytes + sizeof(net::UdpHeader) &&
                    net::IpHeader{frame.payload.first(header_bytes)}.protocol() == net::protocol_udp &&
-                   load<net::UdpHeader>(&frame.payload[header_bytes]).destination_port == roce_udp_port;
+                   view<net::UdpHeader>(&frame.payload[header_bytes]).destination_port == roce_udp_port;
         };
         if (frame.type == net::ether_type_ipv4) { return to_roce_port(sizeof(net::Ipv4Header)); }
         return frame.type == net::ether_type_ipv6 ? to_roce_port(sizeof(net::Ipv6Header))
@@ -48,9 +48,13 @@ struct RoceFrame {
                       net::Datagram::parse_v6(frame.payload));
     }
 
-    [[nodiscard]] bool intact(IcrcFunction* icrc) const noexcept {
-        const std::byte* const end = transport.data() + transport.size();
-        return icrc(framing, {header.bytes().data(), end}) == load<std::uint32_t>(end);
+    /// What the ICRC covers, and follows.
+    [[nodiscard]] Bytes covered() const noexcept {
+        return {header.bytes().data(), transport.data() + transport.size()};
+    }
+
+    [[nodiscard]] std::uint32_t destination_qp() const noexcept {
+        return Bth::qp.get(view<Bth>(transport.data()).destination);
     }
 
     [[nodiscard]] bool congested() const noexcept {
@@ -66,7 +70,7 @@ private:
         }
         const Bytes payload = datagram->payload;
         if (framing == Framing::grh ? datagram->header.protocol() != next_header_bth
-                                    : load<net::UdpHeader>(payload.data()).length != payload.size()) {
+                                    : view<net::UdpHeader>(payload.data()).length != payload.size()) {
             return std::nullopt;
         }
         return RoceFrame{framing, datagram->header,
@@ -74,48 +78,41 @@ private:
     }
 };
 
-/// The headers before the BTH, made once for each path, so that a packet costs a copy and a few lengths.
+/// The headers before the BTH, made once for each path, so that a packet costs one copy.
 class RoceHeaders {
 public:
+    /// write() changes up to this many bytes before the BTH, of which the frame is only the last size().
+    static constexpr std::size_t reach = 80;
+
     RoceHeaders() = default;
 
     /// `link` gives all but the type; `ip` all but the protocol.
-    RoceHeaders(Framing framing, net::Frame link, net::IpFields ip, std::uint16_t udp_source_port) noexcept;
+    RoceHeaders(Framing framing, net::LinkFields link, net::IpFields ip, std::uint16_t udp_source_port) noexcept;
 
     [[nodiscard]] Framing framing() const noexcept { return framing_; }
+    [[nodiscard]] std::uint32_t size() const noexcept { return size_; }
 
-    /// Returns where the BTH goes. It may write a little further, so write the packet afterwards.
-    std::byte* write(std::byte* frame, const net::MacAddress& destination) const noexcept {
-        store(frame, bytes_);
-        store(frame, destination);
-        return frame + size_;
-    }
+    /// From the network header on, which is where the ICRC starts.
+    [[nodiscard]] std::uint32_t covered_size() const noexcept { return covered_size_; }
 
-    /// Sets the lengths, and returns what the ICRC covers and follows.
-    MutableBytes finish(std::byte* frame, std::size_t transport_bytes) const noexcept {
-        std::byte* const network = frame + link_bytes_;
-        std::byte* const bth = frame + size_;
-        const auto sealed = static_cast<std::uint16_t>(transport_bytes + icrc_bytes);
-        const auto with_udp = static_cast<std::uint16_t>(sealed + sizeof(net::UdpHeader));
-        if (framing_ == Framing::ipv4) {
-            const auto total = static_cast<std::uint16_t>(with_udp + sizeof(net::Ipv4Header));
-            store(network + offsetof(net::Ipv4Header, total_length), Be16{total});
-            store(network + offsetof(net::Ipv4Header, checksum), Be16{Checksum{}.add(ipv4_sum_).add(with_udp).value()});
-        } else {
-            store(network + offsetof(net::Ipv6Header, payload_length),
-                  Be16{framing_ == Framing::grh ? sealed : with_udp});
-        }
-        if (framing_ != Framing::grh) {
-            store(bth - sizeof(net::UdpHeader) + offsetof(net::UdpHeader, length), Be16{with_udp});
-        }
-        return {network, bth + transport_bytes};
+    void address_to(const net::MacAddress& destination) noexcept { store(&bytes_[reach - size_], destination); }
+
+    /// Sets the lengths, for packets of that many bytes from their BTH to the end of their padding.
+    void size_for(std::uint32_t transport_bytes) noexcept;
+    [[nodiscard]] std::uint32_t sized_for() const noexcept { return sized_for_; }
+
+    void write(std::byte* bth) const noexcept {
+        constexpr std::size_t enough_for_ipv4 = 48;
+        std::memcpy(bth - enough_for_ipv4, &bytes_[reach - enough_for_ipv4], enough_for_ipv4);
+        if (size_ > enough_for_ipv4) { std::memcpy(bth - reach, bytes_.data(), reach - enough_for_ipv4); }
     }
 
 private:
-    std::array<std::byte, 80> bytes_{};
+    std::array<std::byte, reach> bytes_{};
+    std::uint16_t sized_for_ = 0;
     std::uint16_t ipv4_sum_ = 0;  ///< Of a header with no payload.
-    std::uint8_t link_bytes_ = 0;
     std::uint8_t size_ = 0;
+    std::uint8_t covered_size_ = 0;
     Framing framing_{};
 };
 

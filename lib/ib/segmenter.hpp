@@ -21,18 +21,29 @@ inline constexpr std::array<std::array<Opcode, 4>, IBV_WR_SEND_WITH_INV + 1> dat
     {send_middle, send_first, send_last_invalidate, send_only_invalidate},
 }};
 
-/// Sends the packet of a SEND or a WRITE that starts at `offset`, for any service. False if a local key forbids it.
+/// A stretch of a message.
+struct Segment {
+    std::uint32_t offset;
+    std::uint32_t size;
+    bool last;
+
+    /// The packet that starts at `offset`.
+    static Segment at(const SendWqe& wqe, std::uint32_t offset, std::uint32_t mtu) noexcept {
+        return {offset, std::min(wqe.length - offset, mtu), wqe.length - offset <= mtu};
+    }
+};
+
+/// Sends one packet of a SEND or a WRITE, for any service. False if a local key forbids it.
 template <Service S, class H>
-inline bool send_segment(H& host, const SendWqe& wqe, std::uint32_t offset, std::uint32_t psn,
+inline bool send_segment(H& host, const SendWqe& wqe, const Segment& segment, std::uint32_t psn,
                          bool ack_request) noexcept {
     const Settings& settings = host.settings();
-    const bool last = wqe.length - offset <= settings.mtu;
-    const BthFields bth{.opcode = S | data_opcodes[wqe.opcode][(offset == 0 ? 1 : 0) | (last ? 2 : 0)],
+    const BthFields bth{.opcode = S | data_opcodes[wqe.opcode][(segment.offset == 0 ? 1 : 0) | (segment.last ? 2 : 0)],
                         .pkey = settings.pkey,
                         .qp = S == Service::ud ? wqe.destination.qp : settings.peer_qp,
                         .psn = psn,
-                        .payload_bytes = last ? wqe.length - offset : settings.mtu,
-                        .solicited = last && wqe.has(IBV_SEND_SOLICITED) && wqe.opcode != IBV_WR_RDMA_WRITE,
+                        .payload_bytes = segment.size,
+                        .solicited = segment.last && wqe.has(IBV_SEND_SOLICITED) && wqe.opcode != IBV_WR_RDMA_WRITE,
                         .ack_request = ack_request};
     const OpcodeInfo info = opcode_info[bth.opcode];
 
@@ -44,7 +55,7 @@ inline bool send_segment(H& host, const SendWqe& wqe, std::uint32_t offset, std:
         at = store(store(store(at, Be64{wqe.address}), Be32{wqe.key}), Be32{wqe.length});
     }
     if (info.has(OpcodeInfo::immediate | OpcodeInfo::invalidate)) { at = store(at, wqe.immediate); }
-    if (!gather(host, wqe, offset, bth.payload_bytes, at)) [[unlikely]] { return false; }
+    if (!gather(host, wqe, segment.offset, segment.size, at)) [[unlikely]] { return false; }
     host.send_packet(bth.packet_bytes());
     return true;
 }
@@ -54,8 +65,12 @@ template <class H, class... Headers>
 inline void send_headers(H& host, std::uint8_t opcode, std::uint32_t psn, bool ack_request,
                          const Headers&... headers) noexcept {
     const Settings& settings = host.settings();
-    const BthFields bth{
-        .opcode = opcode, .pkey = settings.pkey, .qp = settings.peer_qp, .psn = psn, .ack_request = ack_request};
+    const BthFields bth{.opcode = opcode,
+                        .pkey = settings.pkey,
+                        .qp = settings.peer_qp,
+                        .psn = psn,
+                        .ack_request = ack_request,
+                        .cnp = opcode == cnp_opcode};
     std::byte* at = bth.write(host.start_packet());
     ((at = store(at, headers)), ...);
     host.send_packet(bth.packet_bytes());

@@ -35,11 +35,12 @@ public:
             if (is_local(wqe.opcode)) {
                 status = host.execute_locally(wqe);
             } else if (status == IBV_WC_SUCCESS) {
-                status = send_segment<S>(host, wqe, offset_, psn_.wire(), false) ? IBV_WC_SUCCESS : IBV_WC_LOC_PROT_ERR;
+                const Segment segment = Segment::at(wqe, offset_, host.settings().mtu);
+                status = send_segment<S>(host, wqe, segment, psn_.wire(), false) ? IBV_WC_SUCCESS : IBV_WC_LOC_PROT_ERR;
                 psn_ += 1;
                 ++sent;
-                offset_ += host.settings().mtu;
-                if (status == IBV_WC_SUCCESS && offset_ < wqe.length) { continue; }
+                offset_ += segment.size;
+                if (status == IBV_WC_SUCCESS && !segment.last) { continue; }
             }
 
             offset_ = 0;
@@ -91,7 +92,7 @@ private:
 
 template <class H>
 void receive_datagram(H& host, const Packet& packet, const Origin& origin) noexcept {
-    const auto deth = packet.extension<Deth>();
+    const auto& deth = packet.extension<Deth>();
     if (deth.qkey != host.settings().qkey) { return host.count(Counter::rx_drop_qkey); }
     const ReceiveWqe* const wqe = host.receive_wqe();
     if (wqe == nullptr) { return drop_unreliable(host, Verdict::no_receive); }

@@ -8,31 +8,39 @@
 
 namespace rpdk::net {
 
-/// An Ethernet frame whose header is whole.
+/// A view of an Ethernet frame whose header is whole.
 struct Frame {
-    MacAddress destination{};
-    MacAddress source{};
-    std::uint16_t vlan = 0;  ///< Zero if there is none.
-    std::uint8_t priority = 0;
-    std::uint16_t type = 0;
-    Bytes payload{};
+    const EthernetHeader* header;
+    std::uint16_t tag;  ///< VlanTag::control, or zero if there is none.
+    std::uint16_t type;
+    Bytes payload;
 
     [[nodiscard]] static std::optional<Frame> parse(Bytes bytes) noexcept {
         if (bytes.size() < max_link_header) { return std::nullopt; }
-        const auto header = load<EthernetHeader>(bytes.data());
-        Frame frame{header.destination, header.source, 0, 0, header.type, bytes.subspan(sizeof header)};
-        if (frame.type == ether_type_vlan) {
-            const auto tag = load<VlanTag>(frame.payload.data());
-            frame.vlan = static_cast<std::uint16_t>(VlanTag::id.get(tag.control));
-            frame.priority = static_cast<std::uint8_t>(VlanTag::priority.get(tag.control));
-            frame.type = tag.type;
-            frame.payload = frame.payload.subspan(sizeof tag);
-        }
-        return frame;
+        const auto& header = view<EthernetHeader>(bytes.data());
+        if (header.type != ether_type_vlan) { return Frame{&header, 0, header.type, bytes.subspan(sizeof header)}; }
+        const auto& tag = view<VlanTag>(&bytes[sizeof header]);
+        return Frame{&header, tag.control, tag.type, bytes.subspan(max_link_header)};
     }
 
-    /// Writes all but the payload, and returns where that goes.
-    std::byte* write_header(std::byte* to) const noexcept {
+    [[nodiscard]] const MacAddress& destination() const noexcept { return header->destination; }
+    [[nodiscard]] const MacAddress& source() const noexcept { return header->source; }
+    [[nodiscard]] std::uint16_t vlan() const noexcept { return static_cast<std::uint16_t>(VlanTag::id.get(tag)); }
+    [[nodiscard]] std::uint8_t priority() const noexcept {
+        return static_cast<std::uint8_t>(VlanTag::priority.get(tag));
+    }
+};
+
+/// An Ethernet header to be written.
+struct LinkFields {
+    MacAddress destination{};
+    MacAddress source{};
+    std::uint16_t vlan = 0;  ///< Zero for no tag.
+    std::uint8_t priority = 0;
+    std::uint16_t type = 0;
+
+    /// Returns where the payload goes.
+    std::byte* write(std::byte* to) const noexcept {
         if (vlan == 0) { return store(to, EthernetHeader{destination, source, type}); }
         const auto control = static_cast<std::uint16_t>(VlanTag::priority(priority) | VlanTag::id(vlan));
         return store(store(to, EthernetHeader{destination, source, ether_type_vlan}), VlanTag{control, type});
@@ -67,8 +75,8 @@ public:
     }
 
 private:
-    [[nodiscard]] Ipv4Header v4() const noexcept { return load<Ipv4Header>(bytes_.data()); }
-    [[nodiscard]] Ipv6Header v6() const noexcept { return load<Ipv6Header>(bytes_.data()); }
+    [[nodiscard]] const Ipv4Header& v4() const noexcept { return view<Ipv4Header>(bytes_.data()); }
+    [[nodiscard]] const Ipv6Header& v6() const noexcept { return view<Ipv6Header>(bytes_.data()); }
 
     template <std::size_t Size>
     [[nodiscard]] bool holds(std::size_t offset, const IpAddress& address) const noexcept {
@@ -85,10 +93,10 @@ struct Datagram {
 
     [[nodiscard]] static std::optional<Datagram> parse_v4(Bytes bytes) noexcept {
         if (bytes.size() < sizeof(Ipv4Header)) { return std::nullopt; }
-        const auto header = load<Ipv4Header>(bytes.data());
+        const auto& header = view<Ipv4Header>(bytes.data());
         if (header.version_and_length != Ipv4Header::plain || (header.fragment & Ipv4Header::fragment_bits) != 0 ||
             header.total_length < sizeof header || header.total_length > bytes.size() ||
-            Checksum{}.add(bytes.first<sizeof header>()).value() != 0) {
+            Checksum{}.add(bytes.first(sizeof header)).value() != 0) {
             return std::nullopt;
         }
         return Datagram{IpHeader{bytes.first(sizeof header)}, bytes.first(header.total_length).subspan(sizeof header)};
@@ -96,7 +104,7 @@ struct Datagram {
 
     [[nodiscard]] static std::optional<Datagram> parse_v6(Bytes bytes) noexcept {
         if (bytes.size() < sizeof(Ipv6Header)) { return std::nullopt; }
-        const auto header = load<Ipv6Header>(bytes.data());
+        const auto& header = view<Ipv6Header>(bytes.data());
         if (Ipv6Header::version.get(header.first_word) != 6 || header.payload_length > bytes.size() - sizeof header) {
             return std::nullopt;
         }

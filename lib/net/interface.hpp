@@ -40,7 +40,7 @@ public:
     [[nodiscard]] std::uint64_t guid() const noexcept;
 
     [[nodiscard]] bool accepts(const Frame& frame) const noexcept {
-        return frame.vlan == vlan_ && (frame.destination == mac_ || frame.destination.is_multicast());
+        return frame.vlan() == vlan_ && (frame.destination() == mac_ || frame.destination().is_multicast());
     }
     [[nodiscard]] bool owns(const IpAddress& address) const noexcept;
 

@@ -88,7 +88,7 @@ std::optional<MacAddress> find_link_address(Bytes options, std::uint8_t type, Ma
 }  // namespace
 
 Stack::Drop Stack::receive(const Frame& frame, Time now) {
-    if (frame.source.is_multicast()) { return Counter::rx_drop_malformed; }
+    if (frame.source().is_multicast()) { return Counter::rx_drop_malformed; }
     switch (frame.type) {
         case ether_type_arp: return receive_arp(frame, now);
         case ether_type_ipv4: return receive_icmp(frame, Datagram::parse_v4(frame.payload), now);
@@ -131,7 +131,7 @@ Stack::Drop Stack::receive_icmp(const Frame& frame, const std::optional<Datagram
     }
     std::vector<std::byte> reply(datagram->payload.begin(), datagram->payload.end());
     reply.front() = std::byte{v4 ? Icmp::echo_reply_v4 : Icmp::echo_reply_v6};
-    send_icmp({.source = destination, .destination = source}, frame.source, reply);
+    send_icmp({.source = destination, .destination = source}, frame.source(), reply);
     return std::nullopt;
 }
 
@@ -143,7 +143,7 @@ Stack::Drop Stack::receive_discovery(const Frame& frame, const Datagram& datagra
     const bool asks = message.icmp.type == Icmp::solicitation;
     const std::optional<MacAddress> mac =
         find_link_address(datagram.payload.subspan(sizeof message),
-                          asks ? LinkAddressOption::of_source : LinkAddressOption::of_target, frame.source);
+                          asks ? LinkAddressOption::of_source : LinkAddressOption::of_target, frame.source());
     if (!mac || message.icmp.code != 0 || message.target.is_v4()) { return Counter::rx_drop_malformed; }
 
     const IpAddress source = datagram.header.source();
@@ -217,7 +217,7 @@ void Stack::send_icmp(IpFields ip, const MacAddress& to, Bytes message) {
 
 std::byte* Stack::start_frame(const MacAddress& to, std::uint16_t type, std::size_t payload_bytes) {
     frame_.assign(std::max(min_frame, max_link_header + payload_bytes), std::byte{0});
-    return Frame{.destination = to, .source = interface_.mac(), .vlan = interface_.vlan(), .type = type}.write_header(
+    return LinkFields{.destination = to, .source = interface_.mac(), .vlan = interface_.vlan(), .type = type}.write(
         frame_.data());
 }
 

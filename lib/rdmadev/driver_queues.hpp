@@ -9,7 +9,7 @@
 
 namespace rpdk::driver {
 
-class Cq : public Object, public fast_path::Cq {
+class Cq : public fast_path::Cq, public Object {
 public:
     Cq(Worker& owner, void* context) noexcept : worker{owner}, events{owner.device.events, context} {}
 
@@ -21,7 +21,7 @@ public:
     EventSource events;
 };
 
-class Srq : public Object, public fast_path::Receiver {
+class Srq : public fast_path::Receiver, public Object {
 public:
     Srq(Worker& owner, void* context) noexcept : worker{owner}, events{owner.device.events, context} {}
 
@@ -43,7 +43,7 @@ struct QpSetup {
     void* context = nullptr;
 };
 
-class Qp : public Object, public fast_path::Qp {
+class Qp : public fast_path::Qp, public Object {
 public:
     /// `setup.cap` holds the sizes that the driver really gives.
     explicit Qp(const QpSetup& setup) noexcept;

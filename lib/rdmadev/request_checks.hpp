@@ -18,6 +18,11 @@ namespace rpdk {
     return opcode == IBV_WR_RDMA_READ || is_atomic(opcode);
 }
 
+/// SENDs and WRITEs.
+[[nodiscard]] constexpr bool carries_data(unsigned opcode) noexcept {
+    return opcode <= IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_SEND_WITH_INV;
+}
+
 /// Operations on keys, which send nothing.
 [[nodiscard]] constexpr bool is_local(unsigned opcode) noexcept {
     return opcode == IBV_WR_LOCAL_INV || opcode == IBV_WR_BIND_MW || opcode == wr_fast_register;
@@ -48,8 +53,9 @@ public:
     [[nodiscard]] ibv_qp_state state() const noexcept { return state_; }
     [[nodiscard]] bool has_srq() const noexcept { return has_srq_; }
 
-    /// `length` is the total_length() of its entries.
-    PostStatus check(const SendRequest& request, std::uint64_t length) const noexcept {
+    /// `entries` are the request's.
+    PostStatus check(const SendRequest& request, std::span<const ibv_sge> entries) const noexcept {
+        const std::uint64_t length = total_length(entries);
         const unsigned opcode = request.opcode;
         if (!has(open_opcodes_ & ~key_granting_opcodes, opcode)) [[unlikely]] { return why_not(opcode); }
         if ((request.flags & ~known_flags) != 0) [[unlikely]] { return PostStatus::wrong_flags; }
@@ -58,7 +64,7 @@ public:
             if (needs_response(opcode)) [[unlikely]] { return PostStatus::wrong_flags; }
             return length <= max_inline_ ? PostStatus::ok : PostStatus::inline_too_long;
         }
-        if (request.local.entries().size() > max_send_sge_) [[unlikely]] { return PostStatus::too_many_entries; }
+        if (entries.size() > max_send_sge_) [[unlikely]] { return PostStatus::too_many_entries; }
         if (is_atomic(opcode) && length != sizeof(std::uint64_t)) [[unlikely]] { return PostStatus::atomic_length; }
         return PostStatus::ok;
     }

@@ -76,13 +76,14 @@ public:
     [[nodiscard]] std::uint32_t submitted() const noexcept { return submitted_; }
     void submit() noexcept { submitted_ = tail(); }
 
-    void push(const SendRequest& request, std::uint64_t length) noexcept {
+    /// `entries` are the request's.
+    void push(const SendRequest& request, std::span<const ibv_sge> entries) noexcept {
         SendWqe& wqe = start(request.id, request.opcode, request.flags);
         if (request.opcode == IBV_WR_LOCAL_INV) [[unlikely]] {
             wqe.key = request.invalidate_key;
             return;
         }
-        wqe.length = static_cast<std::uint32_t>(length);
+        wqe.length = static_cast<std::uint32_t>(total_length(entries));
         wqe.address = request.remote.address;
         wqe.key = request.remote.key;
         wqe.immediate = request.opcode == IBV_WR_SEND_WITH_INV ? htobe32(request.invalidate_key) : request.immediate;
@@ -93,13 +94,13 @@ public:
         }
 
         auto* trailer = reinterpret_cast<std::byte*>(&wqe + 1);
-        if (wqe.has(IBV_SEND_INLINE)) {
-            for (const ibv_sge& entry : request.local.entries()) {
+        if ((request.flags & IBV_SEND_INLINE) != 0) {
+            for (const ibv_sge& entry : entries) {
                 trailer = copy_bytes(trailer, {reinterpret_cast<const std::byte*>(entry.addr), entry.length});
             }
         } else {
-            wqe.entry_count = static_cast<std::uint16_t>(request.local.entries().size());
-            for (const ibv_sge& entry : request.local.entries()) { trailer = store(trailer, entry); }
+            wqe.entry_count = static_cast<std::uint16_t>(entries.size());
+            for (const ibv_sge& entry : entries) { trailer = store(trailer, entry); }
         }
     }
 

@@ -20,6 +20,8 @@
 #include <rpdk/clock.hpp>
 #include <rpdk/eal.hpp>
 
+#include "roce/virtual_ports.hpp"
+
 namespace rpdk::bench {
 namespace {
 
@@ -59,9 +61,8 @@ public:
         }
     }
 
-    /// memif can crash a poller whose peer closes, so both ends idle first.
     static void close() {
-        std::this_thread::sleep_for(20ms);
+        roce::let_peer_stop_polling(port_id);
         rte_eth_dev_stop(port_id);
         rte_eth_dev_close(port_id);
     }

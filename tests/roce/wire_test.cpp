@@ -62,8 +62,8 @@ protected:
 TEST_P(Wire, FramesAreStandard) {
     const bool v2 = GetParam().ether_type != ib::ether_type_roce;
     EXPECT_EQ(write.link().type, GetParam().ether_type);
-    EXPECT_EQ(write.link().vlan, GetParam().vlan);
-    EXPECT_EQ(write.link().priority, GetParam().vlan != 0 ? 5 : 0);
+    EXPECT_EQ(write.link().vlan(), GetParam().vlan);
+    EXPECT_EQ(write.link().priority(), GetParam().vlan != 0 ? 5 : 0);
     EXPECT_EQ(write.roce().header.source(), address_of(a.device));
     EXPECT_EQ(write.roce().header.traffic_class(), v2 ? 0x68 | net::ecn_capable : 0x68);
     for (const Frame& frame : carried) {
@@ -194,7 +194,7 @@ TEST_F(Switched, APeerBeyondTheSubnetIsReachedThroughTheGateway) {
     std::set<std::string> asked_for;
     for (const Frame& frame : carried) {
         const net::Frame link = frame.link();
-        if (link.type != net::ether_type_arp || link.destination != net::broadcast_mac) { continue; }
+        if (link.type != net::ether_type_arp || link.destination() != net::broadcast_mac) { continue; }
         const auto target = load<net::Ipv4Octets>(&link.payload[24]);
         if (target != load<net::Ipv4Octets>(&link.payload[14])) { asked_for.insert(IpAddress::v4(target).str()); }
     }

@@ -33,14 +33,16 @@ public:
 
     [[nodiscard]] Time now() const noexcept { return network_.now(); }
     [[nodiscard]] unsigned room() const noexcept { return burst - sent_; }
-    [[nodiscard]] std::byte* start_packet(const Route& /*route*/) noexcept { return buffer_.data(); }
+    [[nodiscard]] bool aim(const Route& route) noexcept { return peer_ = route.peer, true; }
+    [[nodiscard]] std::byte* start_packet() noexcept { return buffer_.data(); }
 
-    void send_packet(const Route& route, std::uint32_t bytes) noexcept {
+    void send_packet(std::uint32_t bytes) noexcept {
         ++sent_;
-        network_.send({address_, route.peer, {buffer_.begin(), buffer_.begin() + bytes}});
+        network_.send({address_, peer_, {buffer_.begin(), buffer_.begin() + bytes}});
     }
 
     void flush(Time /*now*/) noexcept { sent_ = 0; }
+    void touched_until(const std::byte* /*end*/) noexcept {}
     void after_turn(Time /*now*/) noexcept {}
 
     void receive() noexcept {
@@ -48,7 +50,7 @@ public:
             const std::optional<Flight> flight = network_.receive(address_);
             if (!flight) { return; }
             const ib::Packet packet = flight->packet();
-            worker_.deliver(static_cast<IbDevice<Link>&>(worker_.device).find_qp(packet.destination_qp()), packet,
+            worker_.deliver(static_cast<IbDevice<Link>&>(worker_.device).find_qp(packet.destination_qp()), {&packet, 1},
                             Arrival{*flight});
         }
     }
@@ -59,6 +61,7 @@ private:
     IbWorker<Link>& worker_;
     Network& network_;
     IpAddress address_;
+    IpAddress peer_;
     unsigned sent_ = 0;
     std::array<std::byte, 4096 + ib::max_transport_header> buffer_{};
 };

@@ -20,6 +20,18 @@ std::optional<RoceFrame> parse_roce(Bytes bytes) {
     return frame && RoceFrame::is_meant(*frame) ? RoceFrame::parse(*frame) : std::nullopt;
 }
 
+std::uint32_t icrc_by(IcrcFunction* kernel, Framing framing, Bytes packet) {
+    const std::byte* const start = packet.data();
+    std::uint32_t crc = 0;
+    kernel({framing, static_cast<std::uint32_t>(packet.size()), {&start, 1}}, &crc);
+    return crc;
+}
+
+bool is_intact(const RoceFrame& frame, IcrcFunction* kernel = best_icrc()) {
+    return icrc_by(kernel, frame.framing, frame.covered()) ==
+           load<std::uint32_t>(std::to_address(frame.covered().end()));
+}
+
 TEST(Captures, EveryPacketFromLinuxParsesWithARightIcrc) {
     std::set<Operation> seen;
     std::size_t total = 0;
@@ -29,8 +41,8 @@ TEST(Captures, EveryPacketFromLinuxParsesWithARightIcrc) {
             SCOPED_TRACE(testing::Message() << entry.path() << ", packet " << ++total);
             const std::optional<RoceFrame> frame = parse_roce(bytes);
             ASSERT_TRUE(frame);
-            EXPECT_TRUE(frame->intact(best_icrc()));
-            EXPECT_TRUE(frame->intact(portable_icrc));
+            EXPECT_TRUE(is_intact(*frame));
+            EXPECT_TRUE(is_intact(*frame, portable_icrc));
             seen.insert(Packet::parse(frame->transport).value().operation());
         }
     }
@@ -59,7 +71,7 @@ TEST(Captures, OnlyTheBitsThatRoutersChangeEscapeTheChecks) {
         auto bytes = good;
         bytes[bit / 8] ^= std::byte{1} << bit % 8;
         const std::optional<RoceFrame> frame = parse_roce(bytes);
-        EXPECT_EQ(frame && frame->intact(best_icrc()), unprotected.contains(bit / 8)) << "byte " << bit / 8;
+        EXPECT_EQ(frame && is_intact(*frame), unprotected.contains(bit / 8)) << "byte " << bit / 8;
     }
 }
 
@@ -79,8 +91,8 @@ TEST(Icrc, BothKernelsAgreeWithZlibAtEveryLengthAndFraming) {
         for (std::size_t length = shortest; length <= 4200; length += 4) {
             const Bytes packet{&bytes[14], length};
             const std::uint32_t expected = reference_icrc(packet, framing != Framing::grh);
-            ASSERT_EQ(best_icrc()(framing, packet), expected) << length;
-            ASSERT_EQ(portable_icrc(framing, packet), expected) << length;
+            ASSERT_EQ(icrc_by(best_icrc(), framing, packet), expected) << length;
+            ASSERT_EQ(icrc_by(portable_icrc, framing, packet), expected) << length;
         }
     }
 }
