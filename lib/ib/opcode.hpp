@@ -70,13 +70,14 @@ struct alignas(4) OpcodeInfo {
 namespace detail {
 
 consteval std::array<OpcodeInfo, 256> describe_opcodes() {
-    using enum OpcodeInfo::Trait;
     std::array<OpcodeInfo, 256> table{};
     const auto define = [&](unsigned opcode, Operation operation, unsigned traits, std::size_t other_bytes = 0) {
-        const std::size_t bytes = sizeof(Bth) + other_bytes + ((traits & reth) != 0 ? sizeof(Reth) : 0) +
-                                  ((traits & (aeth | immediate | invalidate)) != 0 ? sizeof(Be32) : 0);
+        const std::size_t bytes =
+            sizeof(Bth) + other_bytes + ((traits & OpcodeInfo::reth) != 0 ? sizeof(Reth) : 0) +
+            ((traits & (OpcodeInfo::aeth | OpcodeInfo::immediate | OpcodeInfo::invalidate)) != 0 ? sizeof(Be32) : 0);
         table[opcode] = {operation, static_cast<std::uint8_t>(traits), static_cast<std::uint8_t>(bytes)};
     };
+    using enum OpcodeInfo::Trait;
     for (const Service service : {Service::rc, Service::uc}) {
         define(service | send_first, Operation::send, payload | first);
         define(service | send_middle, Operation::send, payload);

@@ -35,7 +35,7 @@ public:
         const std::int32_t ahead = Sequence{packet.sequence()} - expected_;
         if (ahead < 0) [[unlikely]] { return take_duplicate(host, packet); }
         if (ahead > 0) [[unlikely]] {
-            // One NAK for each gap (C9-112).
+            // One NAK for each gap.
             if (!std::exchange(gap_reported_, true)) { owed_ = Reply::sequence_nak; }
             return host.count(Counter::rx_drop_out_of_sequence);
         }

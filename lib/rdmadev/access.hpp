@@ -22,9 +22,10 @@ struct Access {
 
     /// The owner of a new object, which keeps `parents` alive.
     template <class Handle, class Object>
-    static Result<Handle> adopt(driver::Created<Object> created, std::vector<std::shared_ptr<const void>> parents) {
+    static Result<Handle> adopt(driver::Created<Object> created,
+                                const std::vector<std::shared_ptr<const void>>& parents) {
         std::shared_ptr<Object> object = RPDK_TRY(std::move(created));
-        object->parents = std::move(parents);
+        object->parents = parents;
         return wrap<Handle>(std::move(object));
     }
 };

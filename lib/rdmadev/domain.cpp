@@ -203,7 +203,7 @@ Result<QueuePair> ProtectionDomain::create_qp(const QpConfig& config) const {
     std::vector<std::shared_ptr<const void>> parents{object_, Access::object(*config.send_cq)};
     if (config.receive_cq != nullptr) { parents.emplace_back(Access::object(*config.receive_cq)); }
     if (config.srq != nullptr) { parents.emplace_back(Access::object(*config.srq)); }
-    return Access::adopt<QueuePair>(object_->create_qp(setup), std::move(parents));
+    return Access::adopt<QueuePair>(object_->create_qp(setup), parents);
 }
 
 }  // namespace rpdk

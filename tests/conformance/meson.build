@@ -52,6 +52,7 @@ foreach name, configuration : conformance_configurations
     name,
     conformance,
     args: [filter, '--gtest_brief=1', '--in-memory', '--no-pci', configuration['eal'], '--', configuration['ends']],
+    protocol: 'gtest',
     suite: 'conformance',
     is_parallel: false,  # Each polls on two cores.
     timeout: 300,

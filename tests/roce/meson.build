@@ -4,4 +4,4 @@ roce_tests = executable(
   dependencies: [test_support, meson.get_compiler('cpp').find_library('rte_net_ring')],
   override_options: ['optimization=0'],
 )
-test('roce', roce_tests, args: ['--gtest_brief=1'], suite: 'roce', is_parallel: false, timeout: 300)
+test('roce', roce_tests, args: ['--gtest_brief=1'], protocol: 'gtest', suite: 'roce', is_parallel: false, timeout: 300)

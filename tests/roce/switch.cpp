@@ -1,5 +1,6 @@
 #include "switch.hpp"
 
+#include <rte_eal.h>
 #include <rte_eth_ring.h>
 #include <rte_mbuf.h>
 #include <sched.h>
@@ -140,14 +141,21 @@ std::pair<Connection, Connection> Switched::connect(End& client, End& server) {
 
 }  // namespace rpdk::roce
 
+/// This program starts its own EAL, as an engine that embeds RPDK would.
 int main(int argc, char** argv) {
     using namespace rpdk;
     testing::InitGoogleTest(&argc, argv);
-    const std::vector<std::string> arguments{argv[0],       roce::two_lcores(), "--no-huge", "-m1024",
-                                             "--no-shconf", "--no-telemetry",   "--no-pci",  "--log-level=*:error"};
-    const Result<Eal> eal = Eal::start(arguments);
+    std::vector<std::string> words{argv[0],       roce::two_lcores(), "--no-huge", "-m1024",
+                                   "--no-shconf", "--no-telemetry",   "--no-pci",  "--log-level=*:error"};
+    std::vector<char*> pointers(words.size());
+    std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
+    if (rte_eal_init(static_cast<int>(pointers.size()), pointers.data()) < 0) { return 1; }
+    roce::create_ports();
+
+    const Result<Eal> eal = Eal::start(1, argv);
     if (!eal) { return std::puts(eal.error().message().c_str()), 1; }
     roce::running = &*eal;
-    roce::create_ports();
-    return RUN_ALL_TESTS();
+    const int status = RUN_ALL_TESTS();
+    rte_eal_cleanup();
+    return status;
 }

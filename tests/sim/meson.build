@@ -4,4 +4,4 @@ sim = executable(
   dependencies: [test_support, dependency('gtest_main')],
   override_options: ['optimization=1'],
 )
-test('sim', sim, args: ['--gtest_brief=1'], suite: 'sim', timeout: 300)
+test('sim', sim, args: ['--gtest_brief=1'], protocol: 'gtest', suite: 'sim', timeout: 300)

@@ -141,6 +141,19 @@ TEST_F(Recovery, ADeadPeerFailsTheQpExactlyWhenItsTimeoutAndRetriesSay) {
     }
 }
 
+TEST_F(Recovery, ProbesStopOnceASlowPeerHasBeenMeasured) {
+    Pair pair{left, right, {.timeout = 18}};
+    std::uint64_t probes = 0;
+    for (std::size_t round = 1; round <= 10; ++round) {
+        probes = count_of(left, "retry_probe");
+        pair.post(IBV_WR_RDMA_WRITE, 8);
+        network.run([&] { return pair.a.poll(), false; }, 5ms);
+        finish(pair, round);
+    }
+    EXPECT_GT(probes, 0U);
+    EXPECT_EQ(count_of(left, "retry_probe"), probes);
+}
+
 TEST_F(Recovery, WithNoTimeoutAQpOutlastsAnyPartition) {
     Pair pair{left, right, {.timeout = 0, .retry_count = 0}};
     network.faults.loss = 1;

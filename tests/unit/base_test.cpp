@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include <deque>
+#include <fstream>
 #include <random>
 #include <thread>
 
@@ -96,6 +97,14 @@ TEST(Buffers, AreZeroedAlignedAndRefusedWhenImpossible) {
     EXPECT_EQ(Buffer::allocate(0).error().code, std::errc::invalid_argument);
     EXPECT_EQ(Buffer::allocate(SIZE_MAX).error().code, std::errc::invalid_argument);
     EXPECT_EQ(Buffer::allocate(1, 9999).error().code, std::errc::invalid_argument);
+}
+
+TEST(Buffers, TakeReservedHugepagesExactlyWhenSomeAreFree) {
+    std::size_t free_pages = 0;
+    std::size_t promised = 0;
+    std::ifstream{"/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages"} >> free_pages;
+    std::ifstream{"/sys/kernel/mm/hugepages/hugepages-2048kB/resv_hugepages"} >> promised;
+    EXPECT_EQ(must(Buffer::allocate(1)).on_hugepages(), free_pages > promised);
 }
 
 TEST(CommandLines, AreSortedByWhoReadsEachPart) {

@@ -5,4 +5,4 @@ unit = executable(
   dependencies: [test_support, dependency('gtest_main')],
   override_options: ['optimization=0'],
 )
-test('unit', unit, args: ['--gtest_brief=1'], suite: 'unit', timeout: 120)
+test('unit', unit, args: ['--gtest_brief=1'], protocol: 'gtest', suite: 'unit', timeout: 120)

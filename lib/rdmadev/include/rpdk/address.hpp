@@ -4,7 +4,6 @@
 
 #include <array>
 #include <bit>
-#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -39,7 +38,9 @@ struct IpAddress {
     friend bool operator==(const IpAddress& a, const IpAddress& b) noexcept {
         return __builtin_memcmp(&a, &b, sizeof a) == 0;
     }
-    friend auto operator<=>(const IpAddress&, const IpAddress&) = default;
+    friend bool operator<(const IpAddress& a, const IpAddress& b) noexcept {
+        return __builtin_memcmp(&a, &b, sizeof a) < 0;
+    }
 };
 
 /// One end of a connection. The port is a number like TCP's, not a port of the device.
