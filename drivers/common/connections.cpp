@@ -80,7 +80,8 @@ public:
     }
 
     void attach(const std::shared_ptr<driver::Qp>& connecting, const ConnectionOptions& options) {
-        qp = connecting;
+        qp_ = connecting;
+        qp_resets_ = connecting->resets();
         worker = &connecting->worker();
         timeout = options.timeout;
         state = ConnectionState::connecting;
@@ -128,10 +129,16 @@ public:
     void disconnect() override { close({}); }
 
 private:
+    /// Null once the program has destroyed the QP, or has reset it for another use.
+    [[nodiscard]] std::shared_ptr<driver::Qp> own_qp() const {
+        const auto qp = qp_.lock();
+        return qp != nullptr && qp->resets() == qp_resets_ ? qp : nullptr;
+    }
+
     void take_reply() {
-        const auto ready = qp.lock();
-        const Result<> result =
-            ready != nullptr ? make_ready(*ready, session_) : invalid("the QP was destroyed while it was connecting");
+        const auto ready = own_qp();
+        const Result<> result = ready != nullptr ? make_ready(*ready, session_)
+                                                 : invalid("the QP was destroyed or reset while it was connecting");
         if (result) { return service_.manager_.confirm(session_); }
         service_.manager_.close(session_, {}, Clock::now());
         session_.error = result.error();
@@ -151,10 +158,10 @@ private:
         error = session_.error;
     }
 
-    /// Once only, since the program may then reset the QP and use it for another connection.
     void flush_qp() {
-        const auto flushed = std::exchange(qp, {}).lock();
-        if (flushed == nullptr || flushed->state() == IBV_QPS_RESET) { return; }
+        const auto flushed = own_qp();
+        qp_.reset();
+        if (flushed == nullptr) { return; }
         ibv_qp_attr attributes{};
         attributes.qp_state = IBV_QPS_ERR;
         // This fails only on a dead device, whose QPs have been flushed already.
@@ -163,6 +170,8 @@ private:
 
     ManagementService& service_;
     Session& session_;
+    std::weak_ptr<driver::Qp> qp_;
+    std::uint32_t qp_resets_ = 0;
     EventSource events_;
     std::atomic<bool> news_{false};
 };

@@ -73,6 +73,12 @@ bool HostSrq::hand_to(ReceiveQueue& taker) noexcept {
     return true;
 }
 
+void HostSrq::take_back(ReceiveQueue& taker) noexcept {
+    if (taker.empty() || receives_.full()) { return; }
+    const ReceiveWqe& wqe = taker.pop();
+    receives_.push_front(wqe.id, wqe.entries());
+}
+
 HostQp::HostQp(HostDevice& device, std::uint64_t domain, const driver::QpSetup& setup)
     : Qp{setup},
       sends_{setup.cap, setup.signal_all},
@@ -138,6 +144,7 @@ void HostQp::flush_receives() noexcept {
 
 void HostQp::clear() noexcept {
     sends_.clear();
+    release_receive();
     receives_.clear();
     lost_completion_ = false;
     failure_ = IBV_QPS_RESET;

@@ -53,6 +53,9 @@ public:
     /// Moves the oldest receive to a QP's own queue. False if there is none.
     bool hand_to(ReceiveQueue& taker) noexcept;
 
+    /// The reverse, unless the program has filled the place meanwhile.
+    void take_back(ReceiveQueue& taker) noexcept;
+
     [[nodiscard]] std::uint64_t domain() const noexcept { return domain_; }
     [[nodiscard]] std::uint32_t max_sge() const noexcept { return max_sge_; }
 
@@ -67,6 +70,7 @@ private:
 class HostQp : public driver::Qp {
 public:
     HostQp(HostDevice& device, std::uint64_t domain, const driver::QpSetup& setup);
+    ~HostQp() override { release_receive(); }
 
     PostStatus enqueue(const SendRequest& request) noexcept final;
     PostStatus enqueue_bind(const BindRequest& request) noexcept final;
@@ -84,6 +88,10 @@ public:
 
     [[nodiscard]] const ReceiveWqe* receive_wqe() noexcept {
         return !receives_.empty() || (srq_ != nullptr && srq_->hand_to(receives_)) ? &receives_.front() : nullptr;
+    }
+
+    void release_receive() noexcept {
+        if (srq_ != nullptr) { srq_->take_back(receives_); }
     }
 
     void complete_receive(ibv_wc& completion, bool solicited) noexcept {

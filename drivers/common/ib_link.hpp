@@ -39,7 +39,9 @@ concept IbLink = requires(L& link, const typename L::Route& route, Time now, std
     link.touched_until(packet);
     link.flush(now);
 
-    link.receive();
+
+    // Returns whether more may be waiting.
+    { link.receive() } -> std::same_as<bool>;
 
     // The device's slow work, which may wait on other workers.
     link.after_turn(now);

@@ -167,7 +167,7 @@ private:
         if (failing()) [[unlikely]] { return enter_failure(); }
         if (transport_.owes_anything()) { worker_.owe(*this); }
         worker_.timers.set(timer_, transport_.deadline());
-        set_busy(transport_.in_flight());
+        set_busy(transport_.uses_window());
         if (announce_drained_ && transport_.drained()) [[unlikely]] {
             announce_drained_ = false;
             raise(IBV_EVENT_SQ_DRAINED);

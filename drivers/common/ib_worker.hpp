@@ -31,9 +31,13 @@ public:
         {
             const auto section = enter();
             // These ACKs have waited since the last turn, so that a reply from the program could go ahead of them.
-            if (!owing_.empty()) { drain(owing_, true); }
-            link.receive();
-            timers.advance(now_, [](Qp& qp) { qp.expire(); });
+            due_.take_all_of(owing_);
+            if (!due_.empty()) { drain(due_, true); }
+            // After a pause, the ACK for a timer that is due may still be waiting in the link.
+            if (!link.receive() || ++turns_behind_ > most_turns_behind) {
+                turns_behind_ = 0;
+                timers.advance(now_, [](Qp& qp) { qp.expire(); });
+            }
             drain(ready_, false);
         }
         link.after_turn(now_);
@@ -80,6 +84,7 @@ public:
 private:
     /// So that one long message cannot keep the worker from receiving.
     static constexpr unsigned bursts_per_turn = 2;
+    static constexpr unsigned most_turns_behind = 32;
 
     /// Gives each QP in turn what room the link has, and sends the bursts.
     void drain(List<Qp>& list, bool acknowledge) noexcept {
@@ -106,10 +111,12 @@ private:
     IbDevice<Link>& device_;
     Time now_{};
     List<Qp> ready_;  ///< QPs that may have something to send.
-    List<Qp> owing_;  ///< QPs that owe an ACK.
+    List<Qp> owing_;  ///< QPs that owe an ACK, or a response that is being paced, at the next turn;
+    List<Qp> due_;    ///< and at this one.
     std::uint32_t window_;
     std::uint32_t window_share_;
     std::uint32_t busy_qps_ = 0;
+    unsigned turns_behind_ = 0;
 };
 
 }  // namespace rpdk

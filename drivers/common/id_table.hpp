@@ -38,15 +38,20 @@ public:
     template <class Draw>
     Result<std::uint32_t> reserve(Draw draw) {
         const std::lock_guard lock{mutex_};
-        if (room_ == 0) {
-            return fail(std::errc::not_enough_memory,
-                        fmt::format("the device has its limit of {} {}", capacity_, kind_), "destroy some");
+        // `draw` may reach only some of the slots, so it can run out before the table does.
+        for (unsigned misses = 0; room_ != 0 && (misses < patience || !resting_.empty()); ++misses) {
+            const std::uint32_t id = draw();
+            if (!taken_[index(id)]) {
+                taken_[index(id)] = true;
+                --room_;
+                return id;
+            }
+            if (misses >= patience / 16 && !resting_.empty()) { wake_oldest(); }
         }
-        --room_;
-        std::uint32_t id = draw();
-        while (taken_[index(id)]) { id = draw(); }
-        taken_[index(id)] = true;
-        return id;
+        return fail(std::errc::not_enough_memory,
+                    room_ == 0 ? fmt::format("the device has its limit of {} {}", capacity_, kind_)
+                               : fmt::format("this worker has no numbers left for {}", kind_),
+                    "destroy some");
     }
 
     void publish(std::uint32_t id, Object* object) noexcept { slot(id).store(object, std::memory_order_release); }
@@ -57,13 +62,16 @@ public:
         const std::lock_guard lock{mutex_};
         ++room_;
         resting_.push_back(index(id));
-        if (resting_.size() > capacity_ / 4) {
-            taken_[resting_.front()] = false;
-            resting_.pop_front();
-        }
+        if (resting_.size() > capacity_ / 4) { wake_oldest(); }
     }
 
 private:
+    static constexpr unsigned patience = 1024;
+
+    void wake_oldest() {
+        taken_[resting_.front()] = false;
+        resting_.pop_front();
+    }
     [[nodiscard]] std::uint32_t index(std::uint32_t id) const noexcept { return id >> shift_ & mask_; }
     [[nodiscard]] std::atomic_ref<Object*> slot(std::uint32_t id) const noexcept {
         return std::atomic_ref{slots_[index(id)]};

@@ -99,7 +99,14 @@ void MadChannel::transmit(Peer& peer, Time now) {
     if (reachability == Reachability::unreachable) { return give_up(peer, now); }
 
     peer.used_at = now;
-    while (reachability == Reachability::reachable && !peer.waiting.empty() && posted_ - completed_ < send_depth) {
+    if (reachability == Reachability::resolving) {
+        // Addresses that may never answer must leave room for those that do.
+        const std::size_t kept = std::min(peer.waiting.size(), waiting_ > max_waiting / 2 ? 0 : max_unresolved);
+        counters_.add(Counter::tx_drop_management, peer.waiting.size() - kept);
+        waiting_ -= peer.waiting.size() - kept;
+        return peer.waiting.resize(kept);
+    }
+    while (!peer.waiting.empty() && posted_ - completed_ < send_depth) {
         const std::uint32_t slot = receive_depth + posted_ % send_depth;
         slots_[slot].mad = peer.waiting.front().bytes;
         if (qp_->enqueue({.id = slot,

@@ -41,6 +41,7 @@ private:
     static constexpr std::uint32_t receive_depth = 256;
     static constexpr std::uint32_t send_depth = 64;
     static constexpr std::size_t max_waiting = 16384;
+    static constexpr std::size_t max_unresolved = 64;  ///< For one destination.
     static constexpr std::size_t max_handles = 256;
 
     struct Slot {

@@ -54,7 +54,11 @@ driver::Created<driver::Device> Device::open(const DeviceArguments& arguments, u
     const std::uint32_t window = RPDK_TRY(arguments.number("window", 1, 65536)).value_or(default_window);
     const std::uint32_t workers =
         RPDK_TRY(arguments.number("workers", 1, max_workers)).value_or(std::min(lcores, max_workers));
-    const auto queues = static_cast<std::uint16_t>(RPDK_TRY(arguments.number("queues", 1, workers)).value_or(1));
+    const auto queues = static_cast<std::uint16_t>(RPDK_TRY(arguments.number("queues", 1, max_workers)).value_or(1));
+    if (queues > workers) {
+        return invalid(fmt::format("it has {} queues, but workers for only {}", queues, workers),
+                       "give the EAL more lcores, or the device workers=N");
+    }
     const auto link_mtu = RPDK_TRY(arguments.number("mtu", mtu_bytes(IBV_MTU_256) + ib::roce_overhead, 16000));
     DeviceInfo info = ib_device_info(workers);
     info.name = RPDK_TRY(arguments.name());
@@ -88,7 +92,8 @@ Device::Device(DeviceInfo description, ibv_mtu active_mtu, std::unique_ptr<Ethde
 
 Device::~Device() {
     // Connections that were destroyed last have left their farewells.
-    if (management() != nullptr && management()->has_unsent()) { worker(0).poll(); }
+    const Time deadline = Clock::now() + 50ms;
+    while (management() != nullptr && management()->has_unsent() && Clock::now() < deadline) { worker(0).poll(); }
     stop();
 }
 

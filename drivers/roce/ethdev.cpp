@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/failures.hpp"
+#include "base/log.hpp"
 #include "roce/virtual_ports.hpp"
 
 namespace rpdk::roce {
@@ -42,7 +43,8 @@ Result<std::unique_ptr<Ethdev>> Ethdev::claim(const std::string& name) {
     if (rte_eth_dev_get_port_by_name(name.c_str(), &id) != 0) {
         const std::string free = port_names();
         return fail(std::errc::no_such_device, fmt::format("there is no DPDK port '{}'", name),
-                    free.empty() ? "add one to the EAL arguments, with --vdev net_... or -a PCI_ADDRESS"
+                    free.empty() ? "add one to the EAL arguments, with --vdev net_... or -a PCI_ADDRESS; "
+                                   "if you did, DPDK's log says why it failed"
                                  : "the free ports are " + free);
     }
     rte_eth_dev_owner owner{.id = 0, .name = "rpdk"};
@@ -56,6 +58,7 @@ Result<std::unique_ptr<Ethdev>> Ethdev::claim(const std::string& name) {
 
 Ethdev::~Ethdev() {
     if (started_) {
+        if (made_promiscuous_) { rte_eth_promiscuous_disable(id_); }
         let_peer_stop_polling(id_);
         rte_eth_dev_stop(id_);
     }
@@ -69,9 +72,22 @@ Result<> Ethdev::start(const Config& config) {
     RPDK_TRY(check(rte_eth_dev_start(id_), "start", name_, start_remedy(id_)));
     started_ = true;
     missed_before_ = missed();
-    // For neighbour discovery and multicast QPs. A virtual port has no filter, and may say that it cannot.
-    const int status = rte_eth_allmulticast_enable(id_);
-    return check(status == -ENOTSUP ? 0 : status, "receive multicast on", name_);
+    open_multicast_filter();
+    return {};
+}
+
+/// For neighbour discovery and multicast QPs. Unicast over IPv4 works without, so a refusal is no failure.
+void Ethdev::open_multicast_filter() {
+    int status = rte_eth_allmulticast_enable(id_);
+    // Ports over a kernel interface have only this way to open its filter. Those with neither have no filter.
+    if (status == -ENOTSUP && rte_eth_promiscuous_get(id_) == 0) {
+        status = rte_eth_promiscuous_enable(id_);
+        made_promiscuous_ = status == 0;
+    }
+    if (status != 0 && status != -ENOTSUP) {
+        log_notice(fmt::format(
+            "port {} refuses multicast, so IPv6 and multicast QPs may not work; a VF must be trusted", name_));
+    }
 }
 
 Result<> Ethdev::configure(const Config& config) {

@@ -57,6 +57,7 @@ private:
     Result<> configure(const Config& config);
     Result<> find_pool(unsigned workers);
     Result<> set_up_queues();
+    void open_multicast_filter();
 
     std::uint16_t id_;
     std::uint64_t owner_;
@@ -65,6 +66,7 @@ private:
     std::uint16_t queues_ = 0;
     rte_mempool* pool_ = nullptr;
     bool started_ = false;
+    bool made_promiscuous_ = false;
     std::uint64_t missed_before_ = 0;
     mutable std::mutex mutex_;  ///< DPDK's control calls on one port must not overlap.
 };

@@ -163,16 +163,17 @@ void Link::send_control(Bytes bytes, Time now) noexcept {
 
 // ---- In.
 
-void Link::receive() noexcept {
+bool Link::receive() noexcept {
     std::array<rte_mbuf*, burst> frames;
-    if (owns_queue_) {
-        const unsigned count = rte_eth_rx_burst(port_, queue_index_, frames.data(), burst);
-        if (count != 0) {
-            counters_.add(Counter::rx_packets, count);
-            take_burst({frames.data(), count}, true);
-        }
+    // Some drivers never give more than 32 at once, so any frame at all may have others behind it.
+    const unsigned count = owns_queue_ ? rte_eth_rx_burst(port_, queue_index_, frames.data(), burst) : 0;
+    if (count != 0) {
+        counters_.add(Counter::rx_packets, count);
+        take_burst({frames.data(), count}, true);
     }
-    if (!inbox_.empty()) { take_burst(inbox_.take(frames), false); }
+    if (inbox_.empty()) { return count != 0; }
+    take_burst(inbox_.take(frames), false);
+    return true;
 }
 
 void Link::take_burst(std::span<rte_mbuf*> frames, bool from_port) noexcept {

@@ -59,7 +59,7 @@ public:
     /// Where the memory that the transport has just copied ends. In a long message, the next packet's begins there.
     void touched_until(const std::byte* end) noexcept { upcoming_ = end; }
 
-    void receive() noexcept;
+    bool receive() noexcept;
     void after_turn(Time now) noexcept;
 
     /// Queues a frame that is not RoCE.

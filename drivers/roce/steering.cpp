@@ -25,15 +25,15 @@ bool Steering::add_rule(bool ipv4, std::uint16_t queue) {
     udp.hdr.dst_port = htobe16(ib::roce_udp_port);
     udp_mask.hdr.dst_port = UINT16_MAX;
 
-    // The last byte of the BTH's second word.
-    const auto low_byte = static_cast<std::uint8_t>(queue);
-    const auto low_mask = static_cast<std::uint8_t>(mask_);
+    // The BTH's first two words, since NICs take a raw pattern only in whole words from the start of the payload.
+    const std::array<Be32, 2> words{0, ib::Bth::qp(queue)};
+    const std::array<Be32, 2> words_mask{0, ib::Bth::qp(mask_)};
     rte_flow_item_raw qp{};
     qp.relative = 1;
-    qp.offset = offsetof(ib::Bth, destination) + 3;
-    qp.length = 1;
-    qp.pattern = &low_byte;
-    rte_flow_item_raw qp_mask{1, 1, 0x3fffffff, -1, UINT16_MAX, UINT16_MAX, &low_mask};
+    qp.length = sizeof words;
+    qp.pattern = reinterpret_cast<const std::uint8_t*>(words.data());
+    const rte_flow_item_raw qp_mask{
+        1, 1, 0x3fffffff, -1, UINT16_MAX, UINT16_MAX, reinterpret_cast<const std::uint8_t*>(words_mask.data())};
 
     const std::array<rte_flow_item, 5> pattern{
         {{RTE_FLOW_ITEM_TYPE_ETH, nullptr, nullptr, nullptr},

@@ -46,6 +46,14 @@ public:
         head_.previous_ = &node;
     }
 
+    void take_all_of(List& other) noexcept {
+        while (!other.empty()) {
+            ListNode<T>& node = *other.head_.next_;
+            node.unlink();
+            push_back(node);
+        }
+    }
+
     T& pop_front() noexcept {
         T& first = front();
         head_.next_->unlink();

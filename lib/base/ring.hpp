@@ -38,6 +38,9 @@ public:
     /// The new entry is the caller's to fill.
     Entry& push() noexcept { return (*this)[tail_++]; }
 
+    /// The same, as the oldest.
+    Entry& push_front() noexcept { return (*this)[--head_]; }
+
     /// The entry stays readable until the next push.
     Entry& pop() noexcept { return (*this)[head_++]; }
 

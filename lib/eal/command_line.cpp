@@ -27,16 +27,17 @@ Result<CommandLine> CommandLine::split(std::span<const std::string> words) {
     return line;
 }
 
-bool CommandLine::avoid_hugepages() {
+bool CommandLine::choose_memory(bool hugepages_are_free) {
     const auto given = [&](std::string_view option) {
         return std::any_of(eal.begin() + 1, eal.end(),
                            [&](const std::string& word) { return word.starts_with(option); });
     };
-    if (given("--no-huge") || given("--huge") || given("--socket-mem") || given("--proc-type")) { return false; }
-
+    if (!given("--no-huge")) {
+        if (hugepages_are_free || given("--huge") || given("--socket-mem") || given("--proc-type")) { return false; }
+        eal.insert(eal.begin() + 1, {"--no-huge", "--in-memory"});
+    }
     // --no-huge refuses --in-memory; --no-shconf keeps its point, that processes do not collide.
-    std::erase(eal, "--in-memory");
-    eal.insert(eal.begin() + 1, {"--no-huge", "--no-shconf"});
+    if (std::erase(eal, "--in-memory") != 0 && !given("--no-shconf")) { eal.insert(eal.begin() + 1, "--no-shconf"); }
     // Only what is touched becomes resident.
     if (!given("-m")) { eal.insert(eal.begin() + 1, {"-m", "1024"}); }
     return true;

@@ -16,8 +16,9 @@ struct CommandLine {
 
     static Result<CommandLine> split(std::span<const std::string> words);
 
-    /// Rewrites the EAL's part to run on ordinary pages. False if the user has chosen the memory, which then stands.
-    bool avoid_hugepages();
+    /// Sets the EAL up for ordinary pages if the user asks for them, or asks for nothing and has no hugepages.
+    /// Returns whether it has.
+    bool choose_memory(bool hugepages_are_free);
 };
 
 }  // namespace rpdk

@@ -30,6 +30,19 @@ bool hugepages_are_free() {
     return free_kib >= enough_kib;
 }
 
+std::string remedy_for(int code) {
+    switch (code) {
+        case EINVAL: return "the first lines of its log name the wrong argument; the program's own options go after --";
+        case ENODEV:
+        case ENOTSUP:
+            return "its log names the device; the names of DPDK's ports start with net_, and of RDMA devices with "
+                   "rdma_";
+        case EACCES:
+        case ENOMEM: return "reserve hugepages with dpdk-hugepages.py, or leave out the options that ask for them";
+        default: return "its log says why; a second process needs --in-memory or its own --file-prefix";
+    }
+}
+
 }  // namespace
 
 /// An initialised EAL, which is cleaned up only by whoever started it.
@@ -51,31 +64,28 @@ public:
                         "keep the first Eal for as long as it is needed");
         }
 
-        const bool on_ordinary_pages = !hugepages_are_free() && line.avoid_hugepages();
+        const bool on_ordinary_pages = line.choose_memory(hugepages_are_free());
         auto runtime = std::make_shared<Runtime>(std::move(line.eal));
         const Result<> started = runtime->initialise();
         started_once = runtime->ours_ || !started;
         RPDK_TRY(started);
-        if (runtime->ours_ && on_ordinary_pages) {
-            log_info("no hugepages are free, so the EAL runs on ordinary pages");
-        }
+        if (runtime->ours_ && on_ordinary_pages) { log_info("the EAL runs on ordinary pages, not hugepages"); }
         running = runtime;
         return runtime;
     }
 
 private:
     Result<> initialise() {
+        if (rte_lcore_count() != 0) { return {}; }  // The program has started it.
         std::vector<char*> argv;
         for (std::string& argument : arguments_) { argv.push_back(argument.data()); }
         const int argc = static_cast<int>(argv.size());
         argv.push_back(nullptr);
 
         const int parsed = rte_eal_init(argc, argv.data());
-        if (parsed < 0 && rte_errno == EALREADY) { return {}; }
         if (parsed < 0) {
-            return system_failure(rte_errno != 0 ? rte_errno : EBUSY, "DPDK's EAL did not start",
-                                  "its log says why; the program's own options go after --, and a second process "
-                                  "needs --in-memory or its own --file-prefix");
+            const int code = rte_errno != 0 ? rte_errno : EBUSY;
+            return system_failure(code, "DPDK's EAL did not start", remedy_for(code));
         }
         ours_ = true;
         if (parsed + 1 < argc) {

@@ -125,7 +125,7 @@ void ConnectionManager::take_request(const Mad& mad, Time now) {
     const auto request = decode<Request>(mad);
     const RequestKey key = request_key(mad.path, request.ids.local);
     if (const auto known = requests_.find(key); known != requests_.end()) {
-        return take_repeated_request(*known->second);
+        return take_repeated_request(mad, *known->second);
     }
 
     Session draft;
@@ -148,11 +148,16 @@ void ConnectionManager::take_request(const Mad& mad, Time now) {
     answer(mad, request.ids, rejection(Answered::request, Reason::invalid_service));
 }
 
-void ConnectionManager::take_repeated_request(Session& session) {
+void ConnectionManager::take_repeated_request(const Mad& mad, Session& session) {
     counters_.add(Counter::rx_duplicates);
     if (session.state == State::request_received) { return send(session, receipt(Answered::request)); }
-    const std::uint16_t last = header_of(session.last_sent_).attribute;
-    if (session.state == State::reply_sent || last == Rejection::attribute) { observer_.send(session.last_sent_); }
+    if (session.state == State::reply_sent || header_of(session.last_sent_).attribute == Rejection::attribute) {
+        return observer_.send(session.last_sent_);
+    }
+    // We have accepted and disconnected again, and the peer may have missed both.
+    if (session.state != State::established) {
+        answer(mad, ids_of(mad), rejection(Answered::request, Reason::consumer));
+    }
 }
 
 void ConnectionManager::take_reply(const Mad& mad) {
@@ -214,7 +219,7 @@ void ConnectionManager::take_disconnect_request(const Mad& mad, Time now) {
     const auto request = decode<DisconnectRequest>(mad);
     Session* const session = find(mad, request.ids);
     if (session != nullptr && session->state != State::closed) {
-        if (session->state == State::request_sent) { return; }  // Its reply will be resent or given up.
+        if (session->state == State::request_sent) { return; }  // We missed the reply; our next request is rejected.
         if (session->state == State::request_received || number.get(request.remote_qp) != session->ours.qp) {
             return counters_.add(Counter::rx_drop_mad);
         }

@@ -152,7 +152,7 @@ private:
     void finish(Session& session, Error error, Time now);
 
     void take_request(const Mad& mad, Time now);
-    void take_repeated_request(Session& session);
+    void take_repeated_request(const Mad& mad, Session& session);
     void take_reply(const Mad& mad);
     void take_rejection(const Mad& mad, Time now);
     void take_receipt(const Mad& mad, Time now);

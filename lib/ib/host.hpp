@@ -53,8 +53,10 @@ concept Host = requires(H& host, const SendWqe& wqe, ibv_wc& completion, std::ui
     { host.sends().submitted() } -> std::same_as<std::uint32_t>;
     host.complete_send(IBV_WC_SUCCESS);
 
-    // The receive in use, which is taken if there is none; null if none is posted. It is held until it completes.
+    // The receive in use, which is taken if there is none; null if none is posted. It is held until it completes,
+    // or is released unused for another QP of its SRQ.
     { host.receive_wqe() } -> std::same_as<const ReceiveWqe*>;
+    host.release_receive();
     host.complete_receive(completion, /*solicited=*/true);
 
     // Checks a key, and visits each piece of the range in order; false, with no visit, if the key forbids it.

@@ -113,8 +113,7 @@ consteval std::array<OpcodeInfo, 256> describe_opcodes() {
 
 inline constexpr std::array<OpcodeInfo, 256> opcode_info = detail::describe_opcodes();
 
-/// The most that any packet carries between its network header and its payload, and the most beside a full payload.
-inline constexpr std::size_t max_transport_header = sizeof(Bth) + sizeof(AtomicEth);
+/// The most that stands between the network header and a payload.
 inline constexpr std::size_t max_payload_header = opcode_info[write_only_immediate].header_bytes;
 
 }  // namespace rpdk::ib

@@ -73,7 +73,6 @@ private:
 /// What the layers under the transport know of a packet.
 struct Origin {
     Bytes network_header{};  ///< A GRH, an IPv6 header or an IPv4 header; empty within an InfiniBand subnet.
-    std::uint16_t lid = 0;
     std::uint8_t service_level = 0;
     bool congested = false;  ///< A switch has marked it.
 };

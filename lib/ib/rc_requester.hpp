@@ -9,15 +9,11 @@ namespace rpdk::ib {
 
 /// The sending half of an RC QP (IBTA volume 1, 9.7): go-back-N over the send queue.
 ///
-/// It keeps nothing for each request. Two cursors walk the queue: `oldest_` at the first packet not acknowledged, and
-/// `next_` at the next to send. To resend is to set the second to the first.
+/// It keeps nothing for each SEND or WRITE. Two cursors walk the queue: `oldest_` at the first packet not acknowledged,
+/// and `next_` at the next to send. To resend is to set the second to the first.
 template <class H>
 class RcRequester {
 public:
-    /// READ responses have no flow control of their own, so a long READ is asked for in parts of this many packets.
-    /// A resent request never crosses a part's end, since the responder would not know it for a duplicate.
-    static constexpr std::uint32_t read_part_packets = 64;
-
     void start(H& host, std::uint32_t psn) noexcept {
         oldest_ = next_ = {host.sends().head(), 0, Sequence{psn}};
         frontier_ = next_.psn;
@@ -25,7 +21,8 @@ public:
     }
 
     [[nodiscard]] bool has_work(H& host) const noexcept { return next_.wqe != limit(host); }
-    [[nodiscard]] bool in_flight() const noexcept { return frontier_ != oldest_.psn; }
+    /// A QP that waits for a receiver, or for a silent peer, has at most a probe on the wire.
+    [[nodiscard]] bool uses_window() const noexcept { return in_flight() && !probing_; }
     [[nodiscard]] bool drained() const noexcept { return oldest_.wqe == started_; }
     [[nodiscard]] Time deadline() const noexcept { return std::min(timer_.deadline(), resume_at_); }
 
@@ -102,18 +99,17 @@ private:
     /// ACKs are asked for this often within a long message, so that the window keeps moving.
     static constexpr std::uint32_t ack_interval = 16;
     static constexpr std::uint8_t retry_forever = 7;
+    static constexpr std::uint8_t max_reads = 16;
 
     [[nodiscard]] std::uint32_t limit(H& host) const noexcept {
         return host.settings().draining ? started_ : host.sends().submitted();
     }
 
+    [[nodiscard]] bool in_flight() const noexcept { return frontier_ != oldest_.psn; }
     [[nodiscard]] std::uint32_t unacknowledged() const noexcept { return next_.psn - oldest_.psn; }
 
-    /// Bytes from `offset` to the end of its part of a READ.
-    static std::uint32_t rest_of_part(const Settings& settings, const SendWqe& wqe, std::uint32_t offset) noexcept {
-        const std::uint32_t part = read_part_packets * settings.mtu;
-        return std::min(wqe.length - offset, offset == 0 ? part : part - offset % part);
-    }
+    /// The PSN after the responses to a READ part or an atomic, counting from the oldest in flight.
+    Sequence& end_of_part(unsigned nth) noexcept { return part_ends_[(oldest_part_ + nth) % max_reads]; }
 
     // ---- Sending. Each step returns false if the queue must wait, or has failed.
 
@@ -130,13 +126,17 @@ private:
 
     bool send_request(H& host, const SendWqe& wqe, std::uint32_t window) noexcept {
         const Settings& settings = host.settings();
-        const std::uint32_t size = rest_of_part(settings, wqe, next_.offset);
-        const std::uint32_t packets = settings.packets_in(size);
         if (settings.max_reads_out == 0) { return fail_in_turn(host, IBV_WC_LOC_QP_OP_ERR); }
-        if (reads_in_flight_ >= settings.max_reads_out ||
-            (unacknowledged() != 0 && unacknowledged() + packets > window)) {
-            return false;
-        }
+        if (reads_in_flight_ >= std::min(settings.max_reads_out, max_reads)) { return false; }
+
+        // READ responses have no flow control of their own, so a long READ is asked for in parts that fit the window.
+        // A part that is resent keeps its end, or the responder would not know it for a duplicate.
+        const std::uint32_t rest = wqe.length - next_.offset;
+        const std::uint32_t packets = next_.psn != frontier_
+                                          ? end_of_part(reads_in_flight_) - next_.psn
+                                          : std::min({settings.packets_in(rest), window, longest_read_part});
+        const std::uint32_t size = std::min(rest, packets * settings.mtu);
+        if (unacknowledged() != 0 && unacknowledged() + packets > window) { return false; }
 
         const std::uint32_t psn = next_.psn.wire();
         if (wqe.opcode == IBV_WR_RDMA_READ) {
@@ -151,7 +151,7 @@ private:
             send_headers(host, compare_swap, psn, true,
                          AtomicEth{wqe.address, wqe.key, wqe.atomic.swap, wqe.atomic.compare_add});
         }
-        ++reads_in_flight_;
+        end_of_part(reads_in_flight_++) = next_.psn + packets;
         note_sent(host, {next_.offset, size, next_.offset + size == wqe.length}, packets, true);
         return true;
     }
@@ -229,17 +229,19 @@ private:
         const std::uint64_t original = atomic ? packet.original_value() : 0;
         const Bytes data = atomic ? bytes_of(original) : packet.payload();
 
-        const std::uint32_t rest = rest_of_part(settings, wqe, oldest_.offset);
-        if (!(atomic ? is_atomic(wqe.opcode) : wqe.opcode == IBV_WR_RDMA_READ) ||
-            data.size() != std::min(rest, settings.mtu) || packet.is_last() != (data.size() == rest)) {
+        const Segment segment = Segment::at(wqe, oldest_.offset, settings.mtu);
+        if (!(atomic ? is_atomic(wqe.opcode) : wqe.opcode == IBV_WR_RDMA_READ) || data.size() != segment.size ||
+            packet.is_last() != (oldest_.psn + 1 == end_of_part(0))) {
             return fail(host, IBV_WC_BAD_RESP_ERR);
         }
         if (!scatter(host, KeyUser::qp, wqe.entries(), oldest_.offset, data)) {
             return fail(host, IBV_WC_LOC_PROT_ERR);
         }
 
-        if (packet.is_last() && reads_in_flight_ != 0) { --reads_in_flight_; }
-        const Segment segment = Segment::at(wqe, oldest_.offset, settings.mtu);
+        if (packet.is_last()) {
+            ++oldest_part_;
+            reads_in_flight_ -= reads_in_flight_ != 0 ? 1 : 0;
+        }
         oldest_.pass(segment, 1);
         if (segment.last) {
             host.complete_send(IBV_WC_SUCCESS);
@@ -323,6 +325,8 @@ private:
     Time resume_at_ = never;  ///< Set while the receiver is not ready.
     Time timed_at_ = never;   ///< When timed_psn_ was sent, if a round trip is being measured.
     Sequence timed_psn_;
+    std::array<Sequence, max_reads> part_ends_{};
+    std::uint8_t oldest_part_ = 0;
     std::uint8_t reads_in_flight_ = 0;  ///< Between the two cursors.
     std::uint8_t retries_ = 0;
     std::uint8_t rnr_retries_ = 0;

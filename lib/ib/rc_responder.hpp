@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "ib/assembler.hpp"
+#include "ib/pacer.hpp"
 #include "ib/psn.hpp"
 #include "ib/segmenter.hpp"
 
@@ -53,12 +54,15 @@ public:
         if (packet.ack_requested() || owed_ != Reply::none) { owed_ = Reply::ack; }
     }
 
+    void slow_down() noexcept { pacer_.on_congestion(); }
+
     /// Returns how many packets it sent.
     unsigned transmit(H& host, unsigned budget) noexcept {
         unsigned sent = 0;
         while (answering_ != accepted_ && sent < budget) {
             Answer& oldest = answer(answering_);
             if (oldest.pending) {
+                if (!oldest.atomic && !pacer_.admit(host.now())) { break; }
                 ++sent;
                 if (!send_answer(host, oldest)) { return sent; }
             }
@@ -171,7 +175,7 @@ private:
                    : Verdict::forbidden;
     }
 
-    /// Nothing is executed twice, but a READ is read again (9.7.5.1.2).
+    /// Nothing is executed twice, but a READ is read again .
     void take_duplicate(H& host, const Packet& packet) noexcept {
         host.count(Counter::rx_duplicates);
         if (packet.has(OpcodeInfo::payload)) {
@@ -187,6 +191,8 @@ private:
                 const auto& reth = packet.extension<Reth>();
                 if (host.settings().packets_in(reth.length) > known.packets - skipped) { return; }
                 known.ask(psn, reth);
+                // A requester that asks for less at a time has a window of its own.
+                if (known.packets > longest_read_part) { slow_down(); }
             }
             known.pending = true;
             if (accepted_ - answering_ < age) { answering_ = accepted_ - age; }
@@ -307,6 +313,7 @@ private:
     NakCode error_{};
     std::optional<ibv_event_type> error_event_;
     std::vector<Answer> answers_;
+    Pacer pacer_;
 };
 
 }  // namespace rpdk::ib

@@ -21,6 +21,9 @@ inline constexpr std::array<std::array<Opcode, 4>, IBV_WR_SEND_WITH_INV + 1> dat
     {send_middle, send_first, send_last_invalidate, send_only_invalidate},
 }};
 
+/// The most packets that our requester asks for in one READ request.
+inline constexpr std::uint32_t longest_read_part = 64;
+
 /// A stretch of a message.
 struct Segment {
     std::uint32_t offset;

@@ -42,6 +42,7 @@ public:
     void receive(H& host, const Packet& packet, const Origin& origin) noexcept {
         if (packet.operation() == Operation::cnp) [[unlikely]] {
             host.count(Counter::rx_cnps);
+            responder_.slow_down();
             return requester_.slow_down(host);
         }
         if (service_ == Service::ud) { return receive_datagram(host, packet, origin); }
@@ -71,7 +72,7 @@ public:
     [[nodiscard]] bool has_work(H& host) const noexcept {
         return service_ == Service::rc ? requester_.has_work(host) : sender_.has_work(host);
     }
-    [[nodiscard]] bool in_flight() const noexcept { return requester_.in_flight(); }
+    [[nodiscard]] bool uses_window() const noexcept { return requester_.uses_window(); }
 
     /// Whether every request that has started has also completed.
     [[nodiscard]] bool drained() const noexcept { return requester_.drained() && sender_.drained(); }

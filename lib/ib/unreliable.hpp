@@ -65,6 +65,8 @@ void drop_unreliable(H& host, Verdict verdict) noexcept {
     if (verdict == Verdict::bad_receive) {
         fail_receive(host, IBV_WC_LOC_PROT_ERR);
         host.fail(IBV_QPS_ERR);
+    } else {
+        host.release_receive();
     }
 }
 
@@ -77,6 +79,7 @@ public:
         if (packet.is_first() || psn != expected_) { assembler_.abandon(); }
         expected_ = psn + 1;
         if (!packet.is_first() && assembler_.in_progress() == Operation::none) {
+            host.release_receive();
             return host.count(Counter::rx_drop_out_of_sequence);
         }
         if (const Verdict verdict = assembler_.accept(host, packet); verdict != Verdict::accepted) {
@@ -112,7 +115,6 @@ void receive_datagram(H& host, const Packet& packet, const Origin& origin) noexc
     ibv_wc completion = receive_completion(packet, length);
     completion.wc_flags |= origin.network_header.empty() ? 0 : IBV_WC_GRH;
     completion.src_qp = Bth::qp.get(deth.source);
-    completion.slid = origin.lid;
     completion.sl = origin.service_level;
     host.complete_receive(completion, packet.solicited());
 }

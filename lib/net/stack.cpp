@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/log.hpp"
+
 namespace rpdk::net {
 namespace {
 
@@ -105,7 +107,7 @@ Stack::Drop Stack::receive_arp(const Frame& frame, Time now) {
     const IpAddress sender = IpAddress::v4(arp.sender);
     const IpAddress target = IpAddress::v4(arp.target);
     const bool for_us = interface_.owns(target);
-    if (!sender.is_unspecified()) { neighbours_.learn(sender, arp.sender_mac, for_us, now); }
+    if (!sender.is_unspecified()) { learn(sender, arp.sender_mac, for_us, now); }
     if (!for_us) { return Counter::rx_drop_not_ours; }
     if (arp.operation == Arp::request) { send_arp(Arp::reply, target, sender, arp.sender_mac); }
     return std::nullopt;
@@ -148,17 +150,24 @@ Stack::Drop Stack::receive_discovery(const Frame& frame, const Datagram& datagra
 
     const IpAddress source = datagram.header.source();
     if (!asks) {
-        neighbours_.learn(message.target, *mac, false, now);
+        learn(message.target, *mac, false, now);
     } else if (!interface_.owns(message.target)) {
         return Counter::rx_drop_not_ours;
     } else if (source.is_unspecified()) {
         // The sender is checking that the address is free (RFC 4862, 5.4).
         advertise(message.target, all_nodes, multicast_mac(all_nodes));
     } else {
-        neighbours_.learn(source, *mac, true, now);
+        learn(source, *mac, true, now);
         advertise(message.target, source, *mac);
     }
     return std::nullopt;
+}
+
+void Stack::learn(const IpAddress& address, const MacAddress& mac, bool wanted, Time now) {
+    if (!interface_.owns(address)) { return neighbours_.learn(address, mac, wanted, now); }
+    if (mac != interface_.mac() && !std::exchange(conflict_reported_, true)) {
+        log_notice("another host on the link has our address " + address.str() + "; give each its own ip=");
+    }
 }
 
 Time Stack::poll(Time now) {

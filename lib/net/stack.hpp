@@ -35,6 +35,7 @@ private:
     Drop receive_icmp(const Frame& frame, const std::optional<Datagram>& datagram, Time now);
     Drop receive_discovery(const Frame& frame, const Datagram& datagram, Time now);
 
+    void learn(const IpAddress& address, const MacAddress& mac, bool wanted, Time now);
     void solicit(const IpAddress& target);
     void send_arp(std::uint16_t operation, const IpAddress& ours, const IpAddress& target, const MacAddress& to);
     void advertise(const IpAddress& ours, const IpAddress& destination, const MacAddress& to);
@@ -47,6 +48,7 @@ private:
     Send send_;
     Neighbours neighbours_;
     std::vector<std::byte> frame_;
+    bool conflict_reported_ = false;
 };
 
 }  // namespace rpdk::net

@@ -38,6 +38,7 @@ Result<> Qp::modify(const ibv_qp_attr& change, unsigned mask) {
     const ibv_qp_attr next = RPDK_TRY(plan_change(worker_.device, type_, attributes_, change, mask));
     RPDK_TRY(apply(next, mask));
     attributes_ = next;
+    resets_ += next.qp_state == IBV_QPS_RESET ? 1 : 0;
     set_state(next.qp_state);
     return {};
 }

@@ -157,7 +157,6 @@ public:
     virtual void disconnect() = 0;
 
     Device& device;
-    std::weak_ptr<Qp> qp;  ///< The program may destroy it first.
     Worker* worker = nullptr;
     ConnectionState state = ConnectionState::requested;
     Duration timeout{};

@@ -64,6 +64,9 @@ public:
     [[nodiscard]] const ibv_qp_attr& attributes() const noexcept { return attributes_; }
     [[nodiscard]] Worker& worker() const noexcept { return worker_; }
 
+    /// How often it has gone to RESET, after which it is no longer an earlier connection's.
+    [[nodiscard]] std::uint32_t resets() const noexcept { return resets_; }
+
 protected:
     /// `next` holds every attribute as it will be, and `mask` those that were given. attributes() and state() are
     /// still the old ones, and stay so on failure.
@@ -83,6 +86,7 @@ private:
     RequestChecks checks_;
     ibv_qp_type type_;
     std::uint32_t number_ = 0;
+    std::uint32_t resets_ = 0;
 };
 
 }  // namespace rpdk::driver

@@ -175,13 +175,9 @@ public:
     using Ring::resize;
     using Ring::size;
 
-    void push(std::uint64_t id, std::span<const ibv_sge> entries) noexcept {
-        ReceiveWqe& wqe = Ring::push();
-        wqe.id = id;
-        wqe.entry_count = static_cast<std::uint32_t>(entries.size());
-        wqe.capacity = static_cast<std::uint32_t>(std::min<std::uint64_t>(total_length(entries), UINT32_MAX));
-        auto* trailer = reinterpret_cast<std::byte*>(&wqe + 1);
-        for (const ibv_sge& entry : entries) { trailer = store(trailer, entry); }
+    void push(std::uint64_t id, std::span<const ibv_sge> entries) noexcept { fill(Ring::push(), id, entries); }
+    void push_front(std::uint64_t id, std::span<const ibv_sge> entries) noexcept {
+        fill(Ring::push_front(), id, entries);
     }
 
     /// The receive stays readable until the next push.
@@ -196,6 +192,15 @@ public:
             completion.opcode = IBV_WC_RECV;
             sink(completion);
         }
+    }
+
+private:
+    static void fill(ReceiveWqe& wqe, std::uint64_t id, std::span<const ibv_sge> entries) noexcept {
+        wqe.id = id;
+        wqe.entry_count = static_cast<std::uint32_t>(entries.size());
+        wqe.capacity = static_cast<std::uint32_t>(std::min<std::uint64_t>(total_length(entries), UINT32_MAX));
+        auto* trailer = reinterpret_cast<std::byte*>(&wqe + 1);
+        for (const ibv_sge& entry : entries) { trailer = store(trailer, entry); }
     }
 };
 

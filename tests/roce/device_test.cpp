@@ -2,6 +2,9 @@
 
 #include <gmock/gmock.h>
 
+#include <deque>
+
+#include "ib/mad.hpp"
 #include "switch.hpp"
 
 namespace rpdk::roce {
@@ -27,7 +30,7 @@ TEST_F(Switched, AWrongArgumentIsRefusedWithItsCauseAndARemedy) {
         {ip + ",mtu=1500,mtu=4200", "given 2 times"},
         {ip + ",mtu", "has no value"},
         {ip + ",roce=3", "roce is '3'"},
-        {ip + ",queues=3", "queues is '3'"},
+        {ip + ",queues=3", "3 queues, but workers for only 2"},
         {ip + ",workers=8,queues=8", "queues, on port net_ring_0, is 8"},
         {ip + ",gatway=192.0.2.2", "no argument 'gatway'"},
     };
@@ -95,6 +98,58 @@ TEST_F(Switched, EndsWithDifferentMtusConnectAtTheSmaller) {
     const auto connections = connect(wide, narrow);
     EXPECT_EQ(must(wide.qp.query()).path_mtu, IBV_MTU_1024);
     EXPECT_EQ(complete(wide, narrow, wide.request(IBV_WR_RDMA_WRITE, 9000, narrow)).status, IBV_WC_SUCCESS);
+}
+
+TEST_F(Switched, AQpThatIsResetAndConnectedAgainOutlivesItsOldConnection) {
+    End a{open(0, "ip=192.0.2.1/24")};
+    End b{open(1, "ip=192.0.2.2/24")};
+    End c{b.device};
+    auto connections = connect(a, b);
+    must(a.qp.modify({}, IBV_QP_STATE));
+    connections = connect(a, c);
+    EXPECT_EQ(complete(a, c, a.request(IBV_WR_RDMA_WRITE, 8, c)).status, IBV_WC_SUCCESS);
+}
+
+TEST_F(Switched, ADeviceThatClosesTellsEveryPeer) {
+    const Device staying = open(1, "ip=192.0.2.2/24");
+    std::deque<End> peers;
+    std::vector<Connection> watched;
+    {
+        const Device leaving = open(0, "ip=192.0.2.1/24");
+        std::deque<End> ends;
+        std::vector<Connection> closing;
+        for (int i = 0; i < 150; ++i) {
+            auto [active, passive] =
+                connect(ends.emplace_back(leaving, IBV_QPT_RC, 0, 64), peers.emplace_back(staying, IBV_QPT_RC, 0, 64));
+            closing.push_back(std::move(active));
+            watched.push_back(std::move(passive));
+        }
+        devices.pop_back();
+    }
+    settle();
+    for (Connection& connection : watched) { EXPECT_EQ(connection.update(), ConnectionState::disconnected); }
+}
+
+TEST_F(Switched, ConnectingToASilentAddressLeavesRoomForOthers) {
+    End a{open(0, "ip=192.0.2.1/24")};
+    End b{open(1, "ip=192.0.2.2/24")};
+    MadAgent agent = must(a.device.open_mad_agent(1, 0x30));
+    Mad mad{.path = must(a.device.path_to(IpAddress::v4({192, 0, 2, 99})))};
+    store(mad.bytes.data(), ib::MadHeader{.management_class = 0x30});
+    for (int i = 0; i < 20000; ++i) {
+        must(agent.send(mad));
+        a.poll();
+    }
+    EXPECT_GT(count_of(a.device, "tx_drop_management"), 0U);
+
+    // And a Get for a class that has no agent is answered all the same.
+    mad.path = must(a.device.path_to(address_of(b.device)));
+    store(mad.bytes.data(), ib::MadHeader{.management_class = 0x30, .method = ib::MadHeader::get});
+    must(agent.send(mad));
+    std::optional<Mad> answer;
+    await([&] { return (answer = agent.receive()).has_value(); });
+    EXPECT_EQ(ib::header_of(*answer).method, ib::MadHeader::get_response);
+    EXPECT_EQ(ib::header_of(*answer).status, ib::MadHeader::status_unsupported);
 }
 
 TEST_F(Switched, APortThatStopsTakingFramesFailsRequestsInsteadOfHanging) {

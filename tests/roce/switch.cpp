@@ -67,12 +67,17 @@ void Frame::reseal() {
     store(icrc, reference_icrc({header, icrc}, frame.type != ib::ether_type_roce));
 }
 
-Switched::Switched() {
+Switched::~Switched() {
+    devices.clear();
     for (const Port& port : ports) {
         for (unsigned queue = 0; queue < max_queues; ++queue) {
             while (take(port.in[queue]) || take(port.out[queue])) {}
         }
     }
+    const auto check = [](rte_mempool* each, void* /*argument*/) {
+        EXPECT_EQ(rte_mempool_in_use_count(each), 0U) << each->name;
+    };
+    rte_mempool_walk(check, nullptr);
 }
 
 Result<Device> Switched::try_open(unsigned port, const std::string& arguments) {

@@ -43,7 +43,8 @@ class Switched : public testing::Test {
 protected:
     static constexpr unsigned max_queues = 4;
 
-    Switched();
+    /// Checks that every buffer has gone back to its pool, once.
+    ~Switched() override;
 
     /// A device on port 0 or 1.
     static Result<Device> try_open(unsigned port, const std::string& arguments);

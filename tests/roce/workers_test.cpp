@@ -16,8 +16,8 @@ struct Rule {
     rte_flow_item_type network;
     std::uint16_t udp_port;
     std::int32_t offset;
-    std::uint8_t value;
-    std::uint8_t mask;
+    std::uint64_t value;
+    std::uint64_t mask;
     std::uint16_t queue;
 };
 
@@ -62,6 +62,17 @@ TEST_P(Queues, EachMemberOfAGroupGetsOneCopyOnEitherHost) {
 }
 
 INSTANTIATE_TEST_SUITE_P(OneTwoOrFour, Queues, testing::Values(1, 2, 4));
+
+TEST_F(Switched, PacketsForAWorkerThatIsNotPolledAreDroppedAndCounted) {
+    End a{open(0, "ip=192.0.2.1/24"), IBV_QPT_UC};
+    End idle{open(1, "ip=192.0.2.2/24"), IBV_QPT_UC, 1};
+    End polled{idle.device};
+    join(a, idle, {.mtu = IBV_MTU_256});
+    settle();
+    devices.clear();
+    must(a.qp.post(a.request(IBV_WR_RDMA_WRITE, 1 << 19, idle)));
+    await([&] { return count_of(idle.device, "drop_handover_full") != 0; }, {&a, &polled});
+}
 
 TEST_F(Switched, TwoLcoresMoveDataThroughOnePortAtOnce) {
     const Device left = open(0, "ip=192.0.2.1/24");
@@ -117,7 +128,7 @@ TEST_F(Switched, WhereThePortTakesFlowRulesEachPacketMatchesOneForItsWorker) {
         std::vector<unsigned> queues;
         for (const Rule& rule : rules) {
             if (rule.network == RTE_FLOW_ITEM_TYPE_IPV4 && rule.udp_port == ib::roce_udp_port &&
-                (std::to_integer<unsigned>(frame.roce().transport[rule.offset]) & rule.mask) == rule.value) {
+                (load<std::uint64_t>(&frame.roce().transport[rule.offset]) & rule.mask) == rule.value) {
                 queues.push_back(rule.queue);
             }
         }
@@ -134,9 +145,13 @@ rte_flow* rte_flow_create(std::uint16_t /*port_id*/, const rte_flow_attr* /*attr
     using rpdk::roce::accepted_rules;
     if (accepted_rules == nullptr) { return nullptr; }
     const auto* const raw = static_cast<const rte_flow_item_raw*>(pattern[3].spec);
+    EXPECT_EQ(raw->length, 8);
+    const auto pattern_of = [](const rte_flow_item_raw* item) {
+        return rpdk::load<std::uint64_t>(reinterpret_cast<const std::byte*>(item->pattern));
+    };
     accepted_rules->push_back(
         {pattern[1].type, be16toh(static_cast<const rte_flow_item_udp*>(pattern[2].spec)->hdr.dst_port), raw->offset,
-         *raw->pattern, *static_cast<const rte_flow_item_raw*>(pattern[3].mask)->pattern,
+         pattern_of(raw), pattern_of(static_cast<const rte_flow_item_raw*>(pattern[3].mask)),
          static_cast<const rte_flow_action_queue*>(actions[0].conf)->index});
     return reinterpret_cast<rte_flow*>(accepted_rules);
 }

@@ -45,14 +45,15 @@ public:
     void touched_until(const std::byte* /*end*/) noexcept {}
     void after_turn(Time /*now*/) noexcept {}
 
-    void receive() noexcept {
+    bool receive() noexcept {
         for (unsigned i = 0; i < burst; ++i) {
             const std::optional<Flight> flight = network_.receive(address_);
-            if (!flight) { return; }
+            if (!flight) { return false; }
             const ib::Packet packet = flight->packet();
             worker_.deliver(static_cast<IbDevice<Link>&>(worker_.device).find_qp(packet.destination_qp()), {&packet, 1},
                             Arrival{*flight});
         }
+        return true;
     }
 
 private:
@@ -63,7 +64,7 @@ private:
     IpAddress address_;
     IpAddress peer_;
     unsigned sent_ = 0;
-    std::array<std::byte, 4096 + ib::max_transport_header> buffer_{};
+    std::array<std::byte, 4096 + ib::max_payload_header> buffer_{};
 };
 
 template <unsigned PsnBits>

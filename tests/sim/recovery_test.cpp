@@ -3,7 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <numeric>
+#include <deque>
 
 #include "ib/retry_timer.hpp"
 #include "network.hpp"
@@ -270,6 +270,86 @@ TEST_F(Window, ShrinksUnderCongestionMarksAndGrowsBack) {
     EXPECT_EQ(count_of(left, "tx_retransmits"), 0U);
     marking = false;
     EXPECT_GE(widest_while_writing(4), 64U);
+}
+
+TEST_F(Window, BoundsTheReadsOfManyQpsTogether) {
+    std::deque<Pair> pairs;
+    for (int i = 0; i < 32; ++i) { pairs.emplace_back(left, right).post(IBV_WR_RDMA_READ, 1 << 20); }
+    idle(pairs.front(), 200us);
+    most = 0;
+    idle(pairs.front(), 200us);
+    EXPECT_LE(most, 256U);
+    EXPECT_GE(most, 128U);
+}
+
+TEST_F(Recovery, ALongReadFromAnotherStackIsAnsweredMoreSlowlyAfterCnps) {
+    constexpr std::uint32_t length = 1 << 20;
+    const auto time_to_answer = [&](unsigned cnps) {
+        Pair pair{left, right};
+        const auto send = [&](std::uint8_t opcode, const auto& header) {
+            Flight flight{address_of(left), address_of(right), std::vector<std::byte>(sizeof(ib::Bth) + sizeof header)};
+            store(ib::BthFields{.opcode = opcode, .pkey = 0xffff, .qp = pair.b.qp.number()}.write(flight.bytes.data()),
+                  header);
+            network.send(flight);
+        };
+        unsigned responses = 0;
+        network.tap = [&](const Flight& flight) { return flight.to == address_of(right) || (++responses, false); };
+        for (unsigned i = 0; i < cnps; ++i) { send(ib::cnp_opcode, std::array<std::byte, ib::cnp_reserved_bytes>{}); }
+        send(ib::read_request, ib::Reth{pair.b.region.address(), pair.b.region.remote_key(), length});
+        const Time start = network.now();
+        EXPECT_TRUE(network.run([&] { return pair.b.poll(), responses == length / 1024; }));
+        return network.now() - start;
+    };
+    EXPECT_LT(time_to_answer(0), 50us);
+    EXPECT_GT(time_to_answer(4), 500us);
+}
+
+TEST_F(Recovery, QpsThatWaitForAReceiverLeaveTheWindowToOthers) {
+    Pair live{left, right};
+    live.post(IBV_WR_RDMA_WRITE, 1 << 20);
+    const Duration alone = finish(live);
+    std::deque<Pair> waiting;
+    for (int i = 0; i < 32; ++i) { waiting.emplace_back(left, right, Terms{.rnr_delay = 20}).post(IBV_WR_SEND, 8); }
+    idle(live);
+    live.post(IBV_WR_RDMA_WRITE, 1 << 20);
+    EXPECT_LE(finish(live, 2), alone);
+}
+
+TEST_F(Recovery, APauseInOurOwnPollingSpendsNoRetry) {
+    std::deque<Pair> pairs;
+    for (int i = 0; i < 64; ++i) {
+        pairs.emplace_back(left, right, Terms{.retry_count = 0}).post(IBV_WR_RDMA_WRITE, 8);
+    }
+    network.run([&] { return pairs.front().b.poll(), false; }, 100ms);
+    for (Pair& pair : pairs) {
+        finish(pair);
+        EXPECT_EQ(pair.a.completions.front().status, IBV_WC_SUCCESS);
+    }
+}
+
+TEST_F(Recovery, ADroppedMessageLeavesItsReceiveInTheSrq) {
+    for (const ibv_qp_type type : {IBV_QPT_UC, IBV_QPT_UD}) {
+        End sender{left, type};
+        End first{right, type};
+        SharedReceiveQueue srq = must(first.pd.create_srq(must(right.worker())));
+        End second{right, type};
+        End other_sender{left, type};
+        first.qp = must(first.pd.create_qp({.type = type, .send_cq = &first.cq, .srq = &srq}));
+        second.qp = must(first.pd.create_qp({.type = type, .send_cq = &first.cq, .srq = &srq}));
+        join(sender, first);
+        join(other_sender, second);
+        must(srq.post_receive({.local = first.region.slice(0, 100)}));
+        const auto send = [&](End& from, const End& to, std::uint32_t length) {
+            const AddressHandle handle = must(from.pd.create_address_handle(must(left.path_to(address_of(right)))));
+            must(from.qp.post(
+                {.local = from.region.slice(0, length), .destination = handle.to(to.qp.number(), End::qkey)}));
+        };
+        send(sender, first, 200);
+        send(other_sender, second, 8);
+        ASSERT_TRUE(network.run([&] { return first.poll(), !first.completions.empty(); }, 1ms));
+        EXPECT_EQ(first.completions.front().qp_num, second.qp.number());
+    }
+    EXPECT_EQ(count_of(right, "rx_drop_too_long"), 2U);
 }
 
 TEST_F(Recovery, ADeadPeerDoesNotHoldUpALiveOne) {

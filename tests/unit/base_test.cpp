@@ -1,4 +1,5 @@
 #include <gtest/gtest.h>
+#include <numaif.h>
 
 #include <deque>
 #include <fstream>
@@ -94,6 +95,8 @@ TEST(Buffers, AreZeroedAlignedAndRefusedWhenImpossible) {
     const Buffer buffer = must(Buffer::allocate(3 << 20, 0));
     EXPECT_EQ(reinterpret_cast<std::uintptr_t>(buffer.data()) % (2 << 20), 0U);
     EXPECT_EQ(std::ranges::count(buffer.bytes(), std::byte{0}), 3 << 20);
+    int node = -1;
+    if (get_mempolicy(&node, nullptr, 0, buffer.data(), MPOL_F_NODE | MPOL_F_ADDR) == 0) { EXPECT_EQ(node, 0); }
     EXPECT_EQ(Buffer::allocate(0).error().code, std::errc::invalid_argument);
     EXPECT_EQ(Buffer::allocate(SIZE_MAX).error().code, std::errc::invalid_argument);
     EXPECT_EQ(Buffer::allocate(1, 9999).error().code, std::errc::invalid_argument);
@@ -117,12 +120,17 @@ TEST(CommandLines, AreSortedByWhoReadsEachPart) {
 
 TEST(CommandLines, FallBackToOrdinaryPagesUnlessTheUserChoseTheMemory) {
     CommandLine line = must(CommandLine::split(Words{"app", "--in-memory", "-m", "64"}));
-    EXPECT_TRUE(line.avoid_hugepages());
-    EXPECT_EQ(line.eal, (Words{"app", "--no-huge", "--no-shconf", "-m", "64"}));
+    EXPECT_FALSE(line.choose_memory(true));
+    EXPECT_TRUE(line.choose_memory(false));
+    EXPECT_EQ(line.eal, (Words{"app", "--no-shconf", "--no-huge", "-m", "64"}));
+
+    line = must(CommandLine::split(Words{"app", "--in-memory", "--no-huge"}));
+    EXPECT_TRUE(line.choose_memory(true));
+    EXPECT_EQ(line.eal, (Words{"app", "-m", "1024", "--no-shconf", "--no-huge"}));
 
     const Words chosen{"app", "--huge-dir=/mnt/huge"};
     line = must(CommandLine::split(chosen));
-    EXPECT_FALSE(line.avoid_hugepages());
+    EXPECT_FALSE(line.choose_memory(false));
     EXPECT_EQ(line.eal, chosen);
 }
 

@@ -123,6 +123,29 @@ TEST_F(Connections, ASilentPeerTimesOutWhenItShould) {
     EXPECT_EQ(active.error.code, std::errc::timed_out);
 }
 
+TEST_F(Connections, AReplyWaitsLongerForAPeerThatSaysItIsSlow) {
+    Session& active = connect();
+    while (server.requests.empty()) { step(active); }
+    for (const Time until = now + 20s; now < until; now += 100ms) {
+        carry(server, client);
+        carry(client, server);
+        server.manager.poll(now);
+    }
+    EXPECT_EQ(server.requests.back()->state, State::reply_sent);
+    EXPECT_LT(reach(active, State::established), 1s);
+}
+
+TEST_F(Connections, AClientThatMissedBothReplyAndDisconnectIsToldSoon) {
+    Session& active = connect();
+    while (server.requests.empty()) { step(active); }
+    server.manager.close(*server.requests.back(), {}, now);
+    server.sent.clear();
+    const Time start = now;
+    while (active.state != State::closed) { step(active); }
+    EXPECT_LT(now - start, 100ms);
+    EXPECT_EQ(active.error.code, std::errc::connection_refused);
+}
+
 TEST_F(Connections, BothEndsMayDisconnectAtOnce) {
     Session& active = connect();
     reach(active, State::established);

@@ -52,6 +52,15 @@ TEST(IdTables, RefuseOneMoreThanTheirCapacityByName) {
     EXPECT_EQ(must(table.reserve(draw)), 8U);
 }
 
+TEST(IdTables, ServeADrawThatReachesFewSlotsUntilThoseAreAllInUse) {
+    IdTable<int> table{"things", 1024, 0};
+    std::uint32_t next = 0;
+    const auto draw = [&] { return next += 256; };
+    for (int i = 0; i < 100; ++i) { table.release(must(table.reserve(draw))); }
+    for (int i = 0; i < 8; ++i) { must(table.reserve(draw)); }
+    EXPECT_EQ(table.reserve(draw).error().code, std::errc::not_enough_memory);
+}
+
 TEST(Events, ComeInOrderMergeWhileTheyWaitAndGoWithTheirSource) {
     EventQueue queue;
     EventSource port{queue, nullptr, 1};
