@@ -1,11 +1,13 @@
 #include "handshake.hpp"
 
 #include <fmt/core.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <cstring>
 #include <random>
+#include <thread>
+
+#include "print.hpp"
 
 namespace rpdk::perf {
 namespace {
@@ -14,6 +16,12 @@ using namespace std::chrono_literals;
 
 /// The server makes its memory resident before it answers, and a virtual machine can be this slow about it.
 constexpr Duration allocation_per_byte = 8ns;
+
+/// A NIC takes seconds to bring its link up.
+constexpr std::chrono::seconds link_limit = 10s;
+constexpr Duration link_wait_worth_telling = 500ms;
+
+constexpr std::uint8_t device_port = 1;
 
 /// The private data of each request and each acceptance, in x86 byte order.
 struct Hello {
@@ -42,6 +50,44 @@ struct Hello {
     [[nodiscard]] ConnectionOptions options() const { return {.private_data = std::as_bytes(std::span{this, 1})}; }
 };
 static_assert(std::has_unique_object_representations_v<Hello> && sizeof(Hello) <= 56);
+
+/// A turn for an end that only waits. DPDK's memif can crash a poller whose peer closes, and rarely hits one asleep.
+void poll_and_sleep(const Worker& worker) {
+    worker.poll();
+    std::this_thread::sleep_for(1ms);
+}
+
+Result<> check_not_own(const Device& device, const IpAddress& server) {
+    const int gids = RPDK_TRY(device.query_port(device_port)).gid_tbl_len;
+    for (int index = 0; index < gids; ++index) {
+        const Result<ibv_gid_entry> entry = device.query_gid(device_port, index);
+        if (entry && IpAddress::from_gid(entry->gid) == server) {
+            return invalid(fmt::format("{} is this device's own address", server.str()),
+                           "give each end a different ip=, and --connect the server's");
+        }
+    }
+    return {};
+}
+
+Result<> await_link(const Device& device) {
+    const Worker worker = RPDK_TRY(device.worker());
+    const Time start = Clock::now();
+    bool told = false;
+    while (RPDK_TRY(device.query_port(device_port)).state != IBV_PORT_ACTIVE) {
+        if (interrupted) { return fail(std::errc::interrupted, "interrupted while waiting for the link"); }
+        const Duration waited = Clock::now() - start;
+        if (waited > link_limit) {
+            return fail(std::errc::network_down,
+                        fmt::format("the link of {} is still down after {} s", device.info().name, link_limit.count()),
+                        "check the cable and the port at its other end, and that port= names the right one");
+        }
+        if (waited > link_wait_worth_telling && !std::exchange(told, true)) {
+            print(stderr, "waiting for the link of {}\n", device.info().name);
+        }
+        poll_and_sleep(worker);
+    }
+    return {};
+}
 
 /// A rejection by rpdk-perf carries its reason as text.
 Error connection_error(const Connection& connection) {
@@ -114,6 +160,8 @@ Result<Session> admit(const Device& device, Listener& listener, Connection reque
 
 Result<Session> connect_to_server(const Device& device, const Options& options) {
     Session session = RPDK_TRY(Session::create(device, options.plan, options));
+    RPDK_TRY(check_not_own(device, options.endpoint.address));
+    RPDK_TRY(await_link(device));
     Hello ours = Hello::from(session, std::random_device{}());
     RPDK_TRY(connect(device, session, session.control(), options.endpoint, ours));
     const std::optional<Hello> theirs = Hello::read(session.control().connection);
@@ -135,8 +183,7 @@ Result<Session> connect_to_server(const Device& device, const Options& options) 
 Result<std::optional<Session>> wait_for_client(const Device& device, Listener listener, const Options& options) {
     const Worker worker = RPDK_TRY(device.worker());
     while (!interrupted) {
-        worker.poll();
-        if (options.share_cpu) { sched_yield(); }
+        poll_and_sleep(worker);
         std::optional<Connection> request = listener.next_request();
         if (!request) { continue; }
         if (const std::optional<Hello> hello = Hello::read(*request); hello && !hello->is_lane) {

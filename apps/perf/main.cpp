@@ -1,7 +1,5 @@
 // rpdk-perf: the latency and bandwidth of an RDMA device, between a client and a server. See doc/rpdk-perf.md.
 
-#include <fmt/core.h>
-
 #include <csignal>
 #include <cstdio>
 
@@ -9,6 +7,7 @@
 
 #include "handshake.hpp"
 #include "options.hpp"
+#include "print.hpp"
 #include "report.hpp"
 #include "traffic.hpp"
 
@@ -19,12 +18,18 @@ constexpr int exit_failed = 1;
 constexpr int exit_usage = 2;
 constexpr Duration longest_warm_up = std::chrono::milliseconds{100};
 
-/// The first signal ends the run in good order, and a second ends the process.
+/// Each of these signals ends the run in good order. A second SIGINT or SIGTERM ends the process.
 void catch_interrupts() {
     struct sigaction action {};
     action.sa_handler = [](int) { interrupted = true; };
     action.sa_flags = SA_RESETHAND | SA_RESTART;
     for (const int signal : {SIGINT, SIGTERM}) { sigaction(signal, &action, nullptr); }
+
+    // These repeat by themselves: SIGPIPE with each write, and SIGHUP from both the shell and the kernel.
+    action.sa_flags = SA_RESTART;
+    sigaction(SIGPIPE, &action, nullptr);
+    const bool under_nohup = std::signal(SIGHUP, SIG_IGN) == SIG_IGN;
+    if (!under_nohup) { sigaction(SIGHUP, &action, nullptr); }
 }
 
 Measurement measure(Session& session, const Run& run, Duration duration) {
@@ -87,7 +92,7 @@ Result<> run(std::span<const std::string> command_line, const Options& options) 
     }
 
     Listener listener = RPDK_TRY(device.listen(options.endpoint));
-    fmt::print(options.json ? stderr : stdout, "listening on {}, port {}\n", device.info().name, options.endpoint.port);
+    print(options.json ? stderr : stdout, "listening on {}, port {}\n", device.info().name, options.endpoint.port);
     std::fflush(stdout);
     std::optional<Session> session = RPDK_TRY(wait_for_client(device, std::move(listener), options));
     return session ? play(device, *session, options) : Result<>{};
@@ -95,7 +100,7 @@ Result<> run(std::span<const std::string> command_line, const Options& options) 
 
 int complain(const Error& error, int status) {
     std::fflush(stdout);
-    fmt::print(stderr, "rpdk-perf: {}\n", error.message());
+    print(stderr, "rpdk-perf: {}\n", error.message());
     return status;
 }
 
@@ -110,7 +115,7 @@ int main(int argc, char** argv) try {
     if (!*options) { return 0; }
     const rpdk::Result<> outcome = run(command_line, **options);
     return outcome ? 0 : complain(outcome.error(), exit_failed);
-} catch (const std::exception& error) {  // Out of memory, or output that cannot be written.
+} catch (const std::exception& error) {  // Out of memory.
     std::fprintf(stderr, "rpdk-perf: %s\n", error.what());
     return rpdk::perf::exit_failed;
 }

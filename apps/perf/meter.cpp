@@ -6,6 +6,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "print.hpp"
+
 namespace rpdk::perf {
 namespace {
 
@@ -62,14 +64,14 @@ void Meter::show_progress() {
     const Measurement lately{.size = so_far_.size,
                              .messages = so_far_.messages - shown_.messages,
                              .elapsed = so_far_.elapsed - shown_.elapsed};
-    fmt::print(stderr, "{}{:>10}  {:.0f} s of {:g}: {:.3f} Mmsg/s, {:.2f} Gbit/s", erase_line, format_size(lately.size),
-               so_far_.seconds(), std::chrono::duration<double>{duration_}.count(), lately.mmsg_per_s(),
-               lately.gbit_per_s());
+    print(stderr, "{}{:>10}  {:.0f} s of {:g}: {:.3f} Mmsg/s, {:.2f} Gbit/s", erase_line, format_size(lately.size),
+          so_far_.seconds(), std::chrono::duration<double>{duration_}.count(), lately.mmsg_per_s(),
+          lately.gbit_per_s());
     shown_ = so_far_;
 }
 
 Measurement Meter::finish() {
-    if (shown_.messages != 0) { fmt::print(stderr, "{}", erase_line); }
+    if (shown_.messages != 0) { print(stderr, "{}", erase_line); }
     so_far_.elapsed = last_ - start_;
     so_far_.min = histogram_.quantile(0);
     so_far_.p50 = histogram_.quantile(0.5);

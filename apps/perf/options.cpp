@@ -90,6 +90,20 @@ Result<> apply(const Request& request, Options& options) {
     return {};
 }
 
+/// Each port queue past the first belongs to another worker, and what lands there is lost unless that one is polled.
+/// Polling them all would slow every run that has spare lcores, and one worker gains nothing from their queues.
+Result<> check_one_queue(std::span<const std::string> eal_arguments) {
+    for (const std::string& word : eal_arguments) {
+        if (!word.starts_with("rdma_") && !word.starts_with("--vdev=rdma_")) { continue; }
+        for (const std::string& setting : CLI::detail::split(word, ',')) {
+            if (setting.starts_with("queues=") && setting != "queues=1") {
+                return invalid(setting + ": rpdk-perf polls only one queue of the port", "leave out queues=");
+            }
+        }
+    }
+    return {};
+}
+
 void declare(CLI::App& app, Options& options, Request& request) {
     auto* server = app.add_flag("--server", options.server, "Serve one client, then exit");
     app.add_option("--port", options.endpoint.port, "The server's port number")
@@ -153,6 +167,7 @@ Result<std::optional<Options>> parse_options(std::span<const std::string> comman
         return invalid(error.what(), "EAL arguments go before '--', and --help lists those that go after");
     }
 
+    RPDK_TRY(check_one_queue({command_line.begin(), dashes}));
     if (options.server) { return options; }
     if (request.address.empty()) { return invalid("nothing to do", "give --server or --connect IP, or see --help"); }
     RPDK_TRY(apply(request, options));

@@ -5,6 +5,8 @@
 #include <cstdio>
 #include <nlohmann/json.hpp>
 
+#include "print.hpp"
+
 namespace rpdk::perf {
 namespace {
 
@@ -15,11 +17,11 @@ double microseconds(Duration duration) { return std::chrono::duration<double, st
 Report::Report(Device device, const Plan& plan, const Endpoint& peer, bool json)
     : device_{std::move(device)}, plan_{plan}, json_{json} {
     if (json_) { return; }
-    fmt::print("{} on {} with {}, {} QP{}, {}\n", plan.test().name, device_.info().name, peer.address.str(), plan.qps,
-               plan.qps == 1 ? "" : "s", plan.verify ? "every byte verified" : "contents not verified");
-    fmt::print("{:44}{:-^48}\n", "", plan.test().latency ? " round trip, us " : " round trip of a burst, us ");
-    fmt::print("{:>10}{:>12}{:>10}{:>10}{:>10}{:>10}{:>10}{:>10}{:>10}\n", "size", "messages", "Mmsg/s", "Gbit/s",
-               "min", "p50", "p99", "p99.9", "max");
+    print(stdout, "{} on {} with {}, {} QP{}, {}\n", plan.test().name, device_.info().name, peer.address.str(),
+          plan.qps, plan.qps == 1 ? "" : "s", plan.verify ? "every byte verified" : "contents not verified");
+    print(stdout, "{:44}{:-^48}\n", "", plan.test().latency ? " round trip, us " : " round trip of a burst, us ");
+    print(stdout, "{:>10}{:>12}{:>10}{:>10}{:>10}{:>10}{:>10}{:>10}{:>10}\n", "size", "messages", "Mmsg/s", "Gbit/s",
+          "min", "p50", "p99", "p99.9", "max");
     std::fflush(stdout);
 }
 
@@ -33,12 +35,13 @@ void Report::add(const Measurement& measurement) const {
 }
 
 void Report::print_row(const Measurement& measurement) const {
-    fmt::print("{:>10} {:>11} {:>9.3f} {:>9.2f}", format_size(measurement.size), measurement.messages,
-               measurement.mmsg_per_s(), measurement.gbit_per_s());
+    print(stdout, "{:>10} {:>11} {:>9.3f} {:>9.2f}", format_size(measurement.size), measurement.messages,
+          measurement.mmsg_per_s(), measurement.gbit_per_s());
     for (const Duration time : {measurement.min, measurement.p50, measurement.p99, measurement.p999, measurement.max}) {
-        fmt::print(" {:>9.{}f}", microseconds(time), microseconds(time) < 1000 ? 2 : 0);
+        print(stdout, " {:>9.{}f}", microseconds(time), microseconds(time) < 1000 ? 2 : 0);
     }
-    fmt::print("{}\n", measurement.cut_short ? fmt::format("  interrupted after {:.1f} s", measurement.seconds()) : "");
+    print(stdout, "{}\n",
+          measurement.cut_short ? fmt::format("  interrupted after {:.1f} s", measurement.seconds()) : "");
 }
 
 void Report::print_json(const Measurement& measurement) const {
@@ -66,7 +69,7 @@ void Report::print_json(const Measurement& measurement) const {
         {"rtt_max_us", microseconds(measurement.max)},
         {"counters", counters},
     };
-    fmt::print("{}\n", line.dump(-1, ' ', false, nlohmann::ordered_json::error_handler_t::replace));
+    print(stdout, "{}\n", line.dump(-1, ' ', false, nlohmann::ordered_json::error_handler_t::replace));
 }
 
 void Report::print_trouble() const {
@@ -77,7 +80,7 @@ void Report::print_trouble() const {
             list += fmt::format("{} {} {}", list.empty() ? "" : ",", name, value);
         }
     }
-    if (!list.empty()) { fmt::print(json_ ? stderr : stdout, "drops and retries:{}\n", list); }
+    if (!list.empty()) { print(json_ ? stderr : stdout, "drops and retries:{}\n", list); }
 }
 
 }  // namespace rpdk::perf

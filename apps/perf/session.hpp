@@ -19,7 +19,7 @@
 
 namespace rpdk::perf {
 
-/// Set by Ctrl-C.
+/// Set by Ctrl-C, and by the other signals that end a run.
 inline std::atomic<bool> interrupted{false};
 
 /// What the two ends tell each other, beside the traffic that is measured.

@@ -25,6 +25,8 @@ class Arguments(unittest.TestCase):
             ("-l 0 --server", "-l"),
             ("-- --server --verify", "excludes"),
             ("-- --server --port 65536", "--port"),
+            ("--vdev rdma_roce0,queues=2,port=p -- --server", "leave out queues="),
+            ("--vdev=rdma_roce0,port=p,queues=16 " + client, "leave out queues="),
             ("-- --connect 192.0.2", "192.0.2"),
             (client + "--frobnicate", "--frobnicate"),
             (client + "--test fast", "no test 'fast'"),
@@ -54,6 +56,7 @@ class Arguments(unittest.TestCase):
             ("--size 3G", "", "at most 2 GiB"),
             ("--test write_bw --size 2G --depth 4096 --verify", "", "memory"),
             ("--device elsewhere", "", "elsewhere"),
+            ("", ",ip=192.0.2.2/24", "192.0.2.2 is this device's own address"),
             ("", ",colour=blue", "colour"),
         ):
             alone = launch.memif().server
@@ -64,7 +67,7 @@ class Arguments(unittest.TestCase):
     def test_device_and_port_can_be_chosen(self):
         choice = ["--device", "mine", "--port", "4000"]
         [result] = launch.memif().measure(PERF, ["--seconds", "0.01", *choice], server_arguments=choice,
-                                          roce=",name=mine")
+                                          roce=",name=mine,queues=1")
         self.assertEqual(result["device"], "mine")
 
 

@@ -1,6 +1,12 @@
-"""Ctrl-C, and peers that refuse, are absent or die. Deaths are staged over af_packet, since memif itself can crash."""
+"""Signals, links that are down, and peers that refuse, are absent or die.
 
+Deaths are staged over af_packet, since memif itself can crash.
+"""
+
+import os
 import pathlib
+import pty
+import re
 import resource
 import signal
 import time
@@ -25,6 +31,10 @@ def under_way(ends):
     return dict(zip(ENDS, ends))
 
 
+def on_hangup(action):
+    return lambda: signal.signal(signal.SIGHUP, action)
+
+
 class Interrupts(unittest.TestCase):
     def test_both_ends_print_the_results_so_far(self):
         for test, interrupted in (("send_lat", ["client"]), ("write_lat", ["server"]), ("write_bw", ["server"]),
@@ -39,11 +49,75 @@ class Interrupts(unittest.TestCase):
                     self.assertGreater(int(row[2]), 0)
                     self.assertIn("interrupted", row)
 
+    def test_a_closed_pipe_ends_both_in_good_order(self):
+        reader, writer = os.pipe()
+        os.close(reader)
+        self.addCleanup(os.close, writer)
+        with launch.memif().perf(PERF, long_run("send_lat"), stdout=writer) as (server, client):
+            client.await_exit()
+            [row] = perf.table_rows(server.await_exit().out)
+            self.assertIn("interrupted", row)
+
+    def test_a_closed_terminal_ends_both_in_good_order(self):
+        screen, terminal = pty.openpty()
+        self.addCleanup(os.close, terminal)
+        with launch.memif().perf(PERF, long_run("send_lat"), stdout=terminal, stderr=terminal,
+                                 preexec_fn=on_hangup(signal.SIG_DFL)) as (server, client):
+            under_way([server])
+            os.close(screen)
+            client.signal(signal.SIGHUP)
+            client.await_exit()
+            [row] = perf.table_rows(server.await_exit().out)
+            self.assertIn("interrupted", row)
+
+    def test_nohup_is_respected(self):
+        with launch.memif().perf(PERF, ["--seconds", 0.5], preexec_fn=on_hangup(signal.SIG_IGN)) as (server, client):
+            client.await_text("p99.9").signal(signal.SIGHUP)
+            [row] = perf.table_rows(client.await_exit().out)
+            self.assertNotIn("interrupted", row)
+            server.await_exit()
+
     def test_a_server_with_no_client_ends(self):
         for number in (signal.SIGINT, signal.SIGTERM):
             with self.subTest(number), launch.memif().server.start_perf(PERF, ["--server"]) as server:
                 server.await_text("listening").signal(number)
                 self.assertEqual(perf.table_rows(server.await_exit().out), [])
+
+
+class Waiting(unittest.TestCase):
+    def setUp(self):
+        self.link = launch.memif()
+
+    def client_with_no_link(self):
+        """It takes the end of the memif that listens, whose link is down until the other attaches."""
+        return self.link.server.start_perf(PERF, ["--connect", self.link.client.ipv4, "--seconds", 0.01])
+
+    def test_a_client_waits_for_a_late_link(self):
+        with self.client_with_no_link() as client:
+            client.await_text("waiting for the link")
+            with self.link.client.start_perf(PERF, ["--server"]) as server:
+                self.assertEqual(len(perf.table_rows(client.await_exit().out)), 1)
+                server.await_exit()
+
+    def test_a_link_that_stays_down_is_named(self):
+        with self.client_with_no_link() as client:
+            self.assertRegex(client.await_exit(perf.FAILED).err, "rpdk-perf: the link of rdma_roce0 .*down.*; .+")
+
+    def test_the_wait_for_a_link_can_be_interrupted(self):
+        with self.client_with_no_link() as client:
+            client.await_text("waiting for the link").signal(signal.SIGINT)
+            self.assertIn("rpdk-perf: interrupted", client.await_exit(perf.FAILED).err)
+
+    def test_a_server_sleeps_until_a_client_comes(self):
+        def sleeps():
+            status = pathlib.Path(f"/proc/{server.pid}/status").read_text()
+            return int(re.search(r"^voluntary_ctxt_switches:\s+(\d+)", status, re.MULTILINE)[1])
+
+        with self.link.server.start_perf(PERF, ["--server"]) as server:
+            server.await_text("listening")
+            before = sleeps()
+            time.sleep(0.5)
+            self.assertGreater(sleeps() - before, 10)
 
 
 class LostPeers(unittest.TestCase):
