@@ -114,7 +114,13 @@ int main(int argc, char** argv) try {
     if (!options) { return complain(options.error(), exit_usage); }
     if (!*options) { return 0; }
     const rpdk::Result<> outcome = run(command_line, **options);
-    return outcome ? 0 : complain(outcome.error(), exit_failed);
+    if (!outcome) { return complain(outcome.error(), exit_failed); }
+    // A closed pipe or terminal is an interrupt; a full disk is not.
+    if ((std::fflush(stdout) != 0 || std::ferror(stdout) != 0) && !interrupted) {
+        return complain({std::errc::io_error, "the results could not be written", "check where standard output goes"},
+                        exit_failed);
+    }
+    return 0;
 } catch (const std::exception& error) {  // Out of memory.
     std::fprintf(stderr, "rpdk-perf: %s\n", error.what());
     return rpdk::perf::exit_failed;

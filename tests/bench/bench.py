@@ -2,7 +2,7 @@
 
 Virtual CPUs move, and for seconds at a time everything between two of them can run several times slower or faster. So
 each round runs ours and the baseline back to back, and probes a cache line's crossing time before, between and after.
-A round counts only if its probes agree with each other, and with those of most other rounds.
+A round counts only if its probes agree with each other, and each placement of the CPUs gets a row of its own.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import sys
 import launch
 
 SAME_PLACEMENT = 1.4  # Crossing times within this factor. Those of different placements are twofold apart or more.
+SEVERAL = 3
 
 # A bare port's work: the roles of its server and client, and frames as long as ours for 8 bytes and for a full MTU.
 PING = ("echo", "ping", 96)
@@ -89,17 +90,22 @@ def alike(crossings):
     return max(crossings) <= SAME_PLACEMENT * min(crossings)
 
 
-def in_usual_placement(rounds):
-    """The largest group of rounds whose probes all agree."""
-    def group(fastest):
-        return [r for r in rounds if min(r.probes) >= fastest and alike([fastest, *r.probes])]
-    return max((group(min(r.probes)) for r in rounds), key=len)
+def placements(rounds):
+    """Groups of rounds whose probes all agree, nearest cores first: the largest, and any other of several rounds."""
+    groups = []
+    while rounds:
+        group = max(([r for r in rounds if min(r.probes) >= fastest and alike([fastest, *r.probes])]
+                     for fastest in (min(r.probes) for r in rounds)), key=len)
+        if len(group) < (SEVERAL if groups else 1):
+            break
+        groups.append(group)
+        rounds = [r for r in rounds if r not in group]
+    return sorted(groups, key=lambda group: group[0].probes[0])
 
 
-def summarise(figure, rounds):
+def summarise(figure, kept, total):
     """Returns a row of the table, and whether the figure failed to meet its target."""
-    kept = in_usual_placement(rounds)
-    count = f"{len(kept)} of {len(rounds)}"
+    count = f"{len(kept)} of {total}"
     if not kept:
         return [figure.title, "", "", "", figure.target(), "the CPUs kept moving", count, ""], bool(figure.target())
     pairs = [(r.ours[figure.key], r.baseline[figure.key]) for r in kept]
@@ -110,6 +116,10 @@ def summarise(figure, rounds):
     crossing = statistics.median(probe for r in kept for probe in r.probes)
     return [figure.title, f"{ours:.4g}", f"{baseline:.4g}", f"{ratio:.2f}", figure.target(), verdict, count,
             f"{crossing:.0f} ns"], missed
+
+
+def judge(figure, rounds):
+    return [summarise(figure, kept, len(rounds)) for kept in placements(rounds) or [[]]]
 
 
 def print_table(rows):
@@ -159,7 +169,8 @@ def main():
             print(f"round {number + 1:2} {name:5} {done.ours[key]:8.3f} to {done.baseline[key]:8.3f} {key},",
                   "a line crosses in", *(f"{probe:.0f}" for probe in done.probes), "ns", file=sys.stderr)
 
-    rows, misses = zip(*(summarise(figure, rounds[name]) for name in rounds for figure in MEASURES[name].figures))
+    rows, misses = zip(*(row for name in rounds for figure in MEASURES[name].figures
+                         for row in judge(figure, rounds[name])))
     print_table(rows)
     return 1 if arguments.check and any(misses) else 0
 

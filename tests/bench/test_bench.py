@@ -15,21 +15,23 @@ def round_of(ours, baseline, *probes):
 
 
 class Summary(unittest.TestCase):
-    def test_only_rounds_in_the_usual_placement_count(self):
-        usual = [round_of(6, 10, 60, 62, 61), round_of(14, 20, 58, 60, 70), round_of(9, 10, 65, 65, 65)]
-        others = [round_of(1, 10, 60, 230, 230), round_of(1, 4, 230, 225, 240), round_of(1, 4, 231, 235, 240)]
-        row, missed = bench.summarise(RATE, others + usual)
-        self.assertEqual(row[1:7], ["9", "10", "0.70", "≥ 0.55", "met", "3 of 6"])
-        self.assertFalse(missed)
+    def test_each_placement_is_judged_by_its_own_steady_rounds(self):
+        near = [round_of(6, 10, 60, 62, 61), round_of(14, 20, 58, 60, 70), round_of(9, 10, 65, 65, 65)]
+        far = [round_of(1, 4, 230 + i, 225, 240) for i in range(4)]
+        strays = [round_of(1, 10, 60, 230, 230), round_of(1, 10, 20, 20, 20)]
+        rows, misses = zip(*bench.judge(RATE, far + strays + near))
+        self.assertEqual([row[1:7] for row in rows], [["9", "10", "0.70", "≥ 0.55", "met", "3 of 9"],
+                                                      ["1", "4", "0.25", "≥ 0.55", "missed", "4 of 9"]])
+        self.assertEqual(misses, (False, True))
 
     def test_a_target_can_be_missed_either_way(self):
         for figure in (RATE, bench.Figure("time", "rate", at_most=0.4)):
-            row, missed = bench.summarise(figure, [round_of(5, 10, 60, 60, 60)])
+            [(row, missed)] = bench.judge(figure, [round_of(5, 10, 60, 60, 60)])
             self.assertIn("missed", row)
             self.assertTrue(missed)
 
     def test_no_steady_round_gives_no_figure(self):
-        row, missed = bench.summarise(RATE, [round_of(9, 10, 60, 230, 60)])
+        [(row, missed)] = bench.judge(RATE, [round_of(9, 10, 60, 230, 60)])
         self.assertEqual(row[1:4], ["", "", ""])
         self.assertTrue(missed)
 
