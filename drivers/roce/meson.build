@@ -1,1 +1,1 @@
-sources += files('device.cpp', 'ethdev.cpp', 'link.cpp', 'steering.cpp', 'virtual_ports.cpp')
+sources += files('device.cpp', 'ethdev.cpp', 'link.cpp', 'link_receive.cpp', 'steering.cpp', 'virtual_ports.cpp')

@@ -21,6 +21,7 @@ public:
     }
 
     [[nodiscard]] bool has_work(H& host) const noexcept { return next_.wqe != limit(host); }
+
     /// A QP that waits for a receiver, or for a silent peer, has at most a probe on the wire.
     [[nodiscard]] bool uses_window() const noexcept { return in_flight() && !probing_; }
     [[nodiscard]] bool drained() const noexcept { return oldest_.wqe == started_; }
