@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/flatten.hpp"
 #include "base/list.hpp"
 #include "base/timer_wheel.hpp"
 #include "common/host_queues.hpp"
@@ -63,7 +64,7 @@ public:
     // ---- For the worker.
 
     template <class Arrival>
-    [[gnu::flatten, gnu::noinline]] void receive(std::span<const ib::Packet> packets, const Arrival& arrival) noexcept {
+    RPDK_FLATTEN [[gnu::noinline]] void receive(std::span<const ib::Packet> packets, const Arrival& arrival) noexcept {
         if (!is_receiving()) [[unlikely]] { return count(Counter::rx_drop_qp_state, packets.size()); }
         if (is_datagram()) {
             const bool ours = packets.front().destination_qp() == multicast_qp || arrival.is_for_us();
@@ -95,7 +96,7 @@ public:
     }
 
     /// Sends up to `room` packets, and a lone ACK only if `acknowledge`. Returns whether there may be more.
-    [[gnu::flatten]] bool transmit(unsigned room, bool acknowledge) noexcept {
+    RPDK_FLATTEN bool transmit(unsigned room, bool acknowledge) noexcept {
         if (!is_receiving()) { return false; }
         if (!acknowledge && !has_packets()) { return settle(), false; }
         if (!is_datagram() && !aim_at(route_)) [[unlikely]] { return false; }
