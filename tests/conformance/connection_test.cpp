@@ -45,8 +45,10 @@ protected:
             connect(near, far, listener);
             ASSERT_EQ(near.perform(IBV_WR_RDMA_WRITE, 8, far.sink.remote()), IBV_WC_SUCCESS) << round;
             must((round % 2 == 0 ? near : far).connection.disconnect());
-            await(
-                [&] { return (near.connection.update() == disconnected) & (far.connection.update() == disconnected); });
+            await([&] {
+                const ConnectionState at_far = far.connection.update();
+                return near.connection.update() == disconnected && at_far == disconnected;
+            });
         }
     }
 
