@@ -1,5 +1,8 @@
 gtest = [dependency('gtest'), dependency('gmock')]
 
+# The time goes into compiling these tests, not into running them, and most of it into the same headers and templates.
+quick_to_compile = ['optimization=0', 'unity=on', 'unity_size=100']
+
 # For tests that reach below the public API.
 test_support = declare_dependency(
   link_with: static_library(

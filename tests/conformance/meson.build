@@ -15,8 +15,7 @@ conformance = executable(
     'transfer_test.cpp',
   ),
   dependencies: [rpdk_dep, gtest, fmt, threads],
-  # The time goes into compiling these tests, not into running them.
-  override_options: ['optimization=0'],
+  override_options: quick_to_compile,
 )
 
 # A configuration is the EAL arguments that open its devices, and its ends:
