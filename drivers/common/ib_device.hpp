@@ -32,14 +32,17 @@ public:
     [[nodiscard]] ibv_mtu mtu() const noexcept { return mtu_; }
     IbWorker<Link>& worker(unsigned index) final { return *workers_[index]; }
 
-    Result<> modify_port(std::uint8_t /*port*/, const PortChange& change) final { return port_state.modify(change); }
+    Result<> modify_port(std::uint8_t /*port*/, const PortChange& change) override { return port_state.modify(change); }
 
-    driver::Created<driver::Listener> listen(const Endpoint& local, const ListenOptions& options) final {
-        return management_->listen(local, options);
+    Result<Location> locate(const Endpoint& peer, ServiceSpace space, const Endpoint& local) final {
+        return management_->locate(peer, space, local);
     }
-    driver::Created<driver::Connection> connect(const std::shared_ptr<driver::Qp>& qp, const Endpoint& peer,
-                                                const ConnectionOptions& options) final {
-        return management_->connect(qp, peer, options);
+    driver::Created<driver::Reservation> reserve(const Endpoint& local, ServiceSpace space) final {
+        return management_->reserve(local, space);
+    }
+    driver::Created<driver::Connection> connect(const driver::ConnectingQp& qp, const Endpoint& peer,
+                                                ServiceSpace space, const ConnectionOptions& options) final {
+        return management_->connect(qp, peer, space, options);
     }
     driver::Created<driver::MadAgent> open_mad_agent(std::uint8_t /*port*/, std::uint8_t management_class) final {
         return management_->open_agent(management_class);
@@ -109,9 +112,9 @@ protected:
     }
 
     /// Once the workers are there.
-    Result<> start() {
+    Result<> start(Locator* locator = nullptr) {
         RPDK_TRY(Quiescence::enable());
-        management_ = RPDK_TRY(ManagementService::start(*this, 1, mtu_, alarm));
+        management_ = RPDK_TRY(ManagementService::start(*this, 1, mtu_, alarm, locator));
         return {};
     }
 

@@ -45,6 +45,10 @@ bool MadChannel::send(const Mad& mad) {
     return true;
 }
 
+void MadChannel::drain(Time now) {
+    for (std::uint32_t taken = 0; taken < slots_.size() && !take_completions(now); taken += burst) {}
+}
+
 Time MadChannel::poll(Time now) {
     const bool drained = take_completions(now);
     for (auto& [key, peer] : peers_) {
@@ -62,7 +66,7 @@ Time MadChannel::poll(Time now) {
 
 /// Takes a bounded number, and returns whether that was all.
 bool MadChannel::take_completions(Time now) {
-    std::array<ibv_wc, 64> completions;
+    std::array<ibv_wc, burst> completions;
     const std::size_t count = cq_->poll(completions);
     for (const ibv_wc& completion : std::span{completions}.first(count)) {
         if (completion.wr_id >= receive_depth) {

@@ -34,12 +34,16 @@ public:
 
     [[nodiscard]] bool has_unsent() const noexcept { return waiting_ != 0; }
 
+    /// Hands the client all that has arrived so far.
+    void drain(Time now);
+
     /// Returns when to call again, if no datagram arrives or is queued sooner.
     Time poll(Time now);
 
 private:
     static constexpr std::uint32_t receive_depth = 256;
     static constexpr std::uint32_t send_depth = 64;
+    static constexpr std::uint32_t burst = 64;
     static constexpr std::size_t max_waiting = 16384;
     static constexpr std::size_t max_unresolved = 64;  ///< For one destination.
     static constexpr std::size_t max_handles = 256;

@@ -51,18 +51,23 @@ private:
 };
 
 Result<std::unique_ptr<ManagementService>> ManagementService::start(driver::Device& device, std::uint8_t port,
-                                                                    ibv_mtu mtu, Alarm& alarm) {
-    auto service = std::make_unique<ManagementService>(device, port, mtu, alarm);
+                                                                    ibv_mtu mtu, Alarm& alarm, Locator* locator) {
+    auto service = std::make_unique<ManagementService>(device, port, mtu, alarm, locator);
     RPDK_TRY(service->channel_.open());
     return service;
 }
 
-ManagementService::ManagementService(driver::Device& device, std::uint8_t port, ibv_mtu mtu, Alarm& alarm)
+ManagementService::ManagementService(driver::Device& device, std::uint8_t port, ibv_mtu mtu, Alarm& alarm,
+                                     Locator* locator)
     : device_{device},
       port_{port},
       alarm_{alarm},
+      by_gid_{device, port},
+      locator_{locator != nullptr ? *locator : by_gid_},
+      gids_are_addresses_{(device.query_port(port).port_cap_flags & IBV_PORT_IP_BASED_GIDS) != 0},
       channel_{device, port, *this, counters_},
-      manager_{*this, counters_, {device.info.attributes.node_guid, mtu, device.gids(port)}} {}
+      manager_{
+          *this, counters_, {device.info.attributes.node_guid, mtu, device.gids(port), device.query_port(port).lid}} {}
 
 driver::Created<driver::MadAgent> ManagementService::open_agent(std::uint8_t management_class) {
     const std::lock_guard lock{mutex_};
@@ -80,6 +85,13 @@ void ManagementService::poll(Time now) {
     // Answers first, in case one has come for a timer that is due; whatever the timers then send rings the alarm.
     alarm_.ring_by(channel_.poll(now));
     alarm_.ring_by(manager_.poll(now));
+}
+
+void ManagementService::peer_gone(std::uint16_t lid, Time now) {
+    const std::lock_guard lock{mutex_};
+    channel_.drain(now);
+    manager_.peer_gone(lid, now);
+    alarm_.ring();
 }
 
 void ManagementService::take(const Mad& mad, Time now) {

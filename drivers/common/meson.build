@@ -1,5 +1,6 @@
 sources += files(
   'connections.cpp',
+  'endpoints.cpp',
   'ethernet_service.cpp',
   'host_device.cpp',
   'host_queues.cpp',

@@ -17,7 +17,7 @@ inline constexpr std::uint8_t class_version = 2;
 template <std::size_t Size>
 using Data = std::array<std::byte, Size>;
 
-/// Every message starts so. "Local" is the sender's.
+/// Every message of a connection starts so. "Local" is the sender's.
 struct Ids {
     Be32 local{};
     Be32 remote{};
@@ -30,6 +30,7 @@ inline constexpr Bits<7, 0> last_byte{};
 struct Path {
     static constexpr Bits<31, 12> flow_label{};
     static constexpr Bits<7, 4> service_level{};
+    static constexpr Bits<3, 3> subnet_local{};  ///< No GRH.
     static constexpr Bits<7, 3> ack_timeout{};
 
     Be16 local_lid{};
@@ -48,8 +49,9 @@ struct Path {
 struct IpService {
     static constexpr Bits<7, 4> ip_version{};
 
-    /// The service id of port 0 in TCP's port space (A11.3).
+    /// The service ids of port 0 in each port space (A11.3).
     static constexpr std::uint64_t tcp_ports = 0x0106'0000;
+    static constexpr std::uint64_t udp_ports = 0x0111'0000;
 
     std::uint8_t version = 0;
     std::uint8_t ip = 0;
@@ -161,6 +163,34 @@ struct DisconnectReply {
 
     Ids ids{};
     Data<224> data{};
+};
+
+/// Service id resolution (12.11): asks which UD QP serves a port.
+struct LookupRequest {
+    static constexpr std::uint16_t attribute = 0x17;
+
+    Be32 id{};
+    Be16 pkey{};
+    Be16 reserved{};
+    Be64 service_id{};
+    IpService ip{};
+    Data<180> data{};
+};
+
+enum class LookupStatus : std::uint8_t { found, no_service, rejected };
+
+struct LookupReply {
+    static constexpr std::uint16_t attribute = 0x18;
+
+    Be32 id{};  ///< The request's.
+    LookupStatus status{};
+    std::uint8_t info_length = 0;
+    Be16 reserved{};
+    Be32 qp{};
+    Be64 service_id{};
+    Be32 qkey{};
+    Data<72> info{};
+    Data<136> data{};
 };
 
 template <class Message>

@@ -5,7 +5,6 @@
 #include "base/failures.hpp"
 #include "base/random.hpp"
 #include "ib/cm_offers.hpp"
-#include "ib/retry_timer.hpp"
 
 namespace rpdk::ib::cm {
 namespace {
@@ -17,10 +16,7 @@ constexpr Duration slowest_resend = 250ms;
 constexpr Duration disconnect_timeout = 1500ms;
 
 /// How long a closed session is remembered, so that a late copy of its request starts no new one.
-constexpr Duration time_wait = 5s;
-
-/// The longest wait that we ask for, or grant: 69 s.
-constexpr std::uint32_t service_timeout = 24;
+constexpr Duration time_wait_length = 5s;
 
 Ids ids_of(const Mad& mad) { return load<Ids>(&mad.bytes[sizeof(MadHeader)]); }
 
@@ -35,6 +31,8 @@ Rejection rejection(Answered message, Reason reason) {
 Receipt receipt(Answered message) {
     return {.message = about(message), .timeout = static_cast<std::uint8_t>(Receipt::service_timeout(service_timeout))};
 }
+
+}  // namespace
 
 Error explain(Reason reason, const Endpoint& peer) {
     switch (reason) {
@@ -52,8 +50,6 @@ Error explain(Reason reason, const Endpoint& peer) {
     }
 }
 
-}  // namespace
-
 // ---- What the owner does.
 
 Result<Session*> ConnectionManager::connect(const Session& draft, Bytes data, Duration timeout, Time now) {
@@ -62,18 +58,27 @@ Result<Session*> ConnectionManager::connect(const Session& draft, Bytes data, Du
         return fail(std::errc::no_buffer_space, fmt::format("there are {} connections, the limit", max_sessions),
                     "close some, and wait five seconds");
     }
-    send(*session, write_request(*session, port_, data));
+    if (session->space == ServiceSpace::datagram) {
+        send_lookup(*session, data);
+    } else {
+        send(*session, write_request(*session, port_, data));
+    }
     keep_sending(*session, State::request_sent, timeout, now);
     return session;
 }
 
 void ConnectionManager::accept(Session& session, Bytes data, Duration timeout, Time now) {
+    if (session.space == ServiceSpace::datagram) {
+        send_lookup_reply(session, LookupStatus::found, data);
+        return establish(session);
+    }
+    session.patient = true;
     send(session, write_reply(session, port_, data));
     keep_sending(session, State::reply_sent, timeout, now);
 }
 
 void ConnectionManager::confirm(Session& session) {
-    send(session, ReadyToUse{});
+    if (session.state == State::reply_received) { send(session, ReadyToUse{}); }
     establish(session);
 }
 
@@ -83,6 +88,7 @@ void ConnectionManager::close(Session& session, Bytes data, Time now) {
             session.was_established = true;
             [[fallthrough]];
         case State::established:
+            if (session.space == ServiceSpace::datagram) { return finish(session, {}, now); }
             ++session.transaction_;
             send(session, DisconnectRequest{.remote_qp = number(session.theirs.qp)});
             return keep_sending(session, State::disconnect_sent, disconnect_timeout, now);
@@ -98,8 +104,9 @@ void ConnectionManager::close(Session& session, Bytes data, Time now) {
 
 void ConnectionManager::release(Session& session, Time now) {
     session.owner = nullptr;
-    close(session, {}, now);
-    if (session.timer_at_ == never) { erase(session); }
+    if (session.state != State::closed) { return close(session, {}, now); }
+    if (!session.time_wait) { return erase(session); }
+    lingering_.push_back(session.ids_.local);
 }
 
 // ---- What the peer says.
@@ -117,35 +124,25 @@ void ConnectionManager::receive(const Mad& mad, Time now) {
         case ReadyToUse::attribute: return take_ready(mad);
         case DisconnectRequest::attribute: return take_disconnect_request(mad, now);
         case DisconnectReply::attribute: return take_disconnect_reply(mad, now);
+        case LookupRequest::attribute: return take_lookup(mad, now);
+        case LookupReply::attribute: return take_lookup_reply(mad, now);
         default: return counters_.add(Counter::rx_drop_mad);
     }
 }
 
 void ConnectionManager::take_request(const Mad& mad, Time now) {
     const auto request = decode<Request>(mad);
-    const RequestKey key = request_key(mad.path, request.ids.local);
+    const RequestKey key = request_key(mad.path, ServiceSpace::connection, request.ids.local);
     if (const auto known = requests_.find(key); known != requests_.end()) {
         return take_repeated_request(mad, *known->second);
     }
 
     Session draft;
-    if (const Reason reason = read_request(request, mad.path, port_, draft); reason != Reason::none) {
-        return answer(mad, request.ids, rejection(Answered::request, reason));
+    Reason reason = read_request(request, mad.path, port_, draft);
+    if (reason == Reason::none && admit(draft, mad, request.ids.local, now) == Admission::no_listener) {
+        reason = Reason::invalid_service;
     }
-    Session* const session = add(draft);
-    if (session == nullptr) { return counters_.add(Counter::rx_drop_backlog); }
-    session->state = State::request_received;
-    session->passive_ = true;
-    session->ids_.remote = request.ids.local;
-    session->transaction_ = header_of(mad).transaction;
-    requests_.emplace(key, session);
-    set_timer(*session, session->give_up_at_ = now + timeout_of(service_timeout));
-
-    const Admission admission = observer_.admit(*session);
-    if (admission == Admission::admitted) { return; }
-    erase(*session);
-    if (admission == Admission::busy) { return counters_.add(Counter::rx_drop_backlog); }
-    answer(mad, request.ids, rejection(Answered::request, Reason::invalid_service));
+    if (reason != Reason::none) { answer(mad, request.ids, rejection(Answered::request, reason)); }
 }
 
 void ConnectionManager::take_repeated_request(const Mad& mad, Session& session) {
@@ -194,14 +191,15 @@ void ConnectionManager::take_rejection(const Mad& mad, Time now) {
         }
     }
     if (!session->was_established) { session->private_data.assign(message.data.begin(), message.data.end()); }
+    session->reject_reason = message.reason;
     finish(*session, explain(reason, session->peer), now);
 }
 
-/// A request keeps the timeout that its program gave it. A reply waits for a peer that says it is slow.
 void ConnectionManager::take_receipt(const Mad& mad, Time now) {
     const auto message = decode<Receipt>(mad);
     Session* const session = find(mad, message.ids);
-    if (session == nullptr || session->state != State::reply_sent || std::exchange(session->extended_, true)) {
+    if (session == nullptr || (session->state != State::request_sent && session->state != State::reply_sent) ||
+        !std::exchange(session->patient, false)) {
         return;
     }
     const Duration asked = timeout_of(std::min(Receipt::service_timeout.get(message.timeout), service_timeout));
@@ -238,7 +236,7 @@ void ConnectionManager::take_disconnect_reply(const Mad& mad, Time now) {
 // ---- Time.
 
 void ConnectionManager::undeliverable(const Mad& mad, Time now) {
-    const auto found = sessions_.find(ids_of(mad).local);
+    const auto found = sessions_.find(ids_of(mad).local);  // A look-up too starts with its id.
     if (found == sessions_.end() || found->second.state != State::request_sent) { return; }
     finish(found->second,
            {std::errc::host_unreachable, "no host answers on the way to " + found->second.peer.address.str(),
@@ -246,14 +244,32 @@ void ConnectionManager::undeliverable(const Mad& mad, Time now) {
            now);
 }
 
+void ConnectionManager::peer_gone(std::uint16_t lid, Time now) {
+    for (auto& [id, session] : sessions_) {
+        const bool answered_lookup = session.space == ServiceSpace::datagram && session.was_established;
+        if (session.terms.path.dlid == lid && session.state != State::closed && !answered_lookup) {
+            finish(session, {std::errc::connection_reset, "the process at " + session.peer.str() + " has gone"}, now);
+        }
+    }
+}
+
 Time ConnectionManager::poll(Time now) {
+    for (; lingering_.size() > max_lingering; lingering_.pop_front()) {
+        const auto found = sessions_.find(lingering_.front());
+        if (found != sessions_.end() && found->second.time_wait && found->second.owner == nullptr) {
+            erase(found->second);
+        }
+    }
     while (!timers_.empty() && timers_.begin()->first <= now) { expire(sessions_.at(timers_.begin()->second), now); }
     return timers_.empty() ? never : timers_.begin()->first;
 }
 
 void ConnectionManager::expire(Session& session, Time now) {
     if (session.state == State::closed) {
-        return session.owner != nullptr ? set_timer(session, never) : erase(session);
+        if (session.owner == nullptr) { return erase(session); }
+        session.time_wait = false;
+        set_timer(session, never);
+        return observer_.changed(session);
     }
     if (now < session.give_up_at_) {
         counters_.add(Counter::retry_connection_message);
@@ -278,11 +294,28 @@ void ConnectionManager::set_timer(Session& session, Time at) {
 
 // ---- Steps that the above share.
 
+/// Only an admitted request keeps its session. The sender of one that finds us busy will try again.
+ConnectionManager::Admission ConnectionManager::admit(const Session& draft, const Mad& request, std::uint32_t peer_id,
+                                                      Time now) {
+    Admission admission = Admission::busy;
+    if (Session* const session = add(draft)) {
+        session->state = State::request_received;
+        session->passive_ = true;
+        session->ids_.remote = peer_id;
+        session->transaction_ = header_of(request).transaction;
+        requests_.emplace(request_key(request.path, draft.space, peer_id), session);
+        set_timer(*session, session->give_up_at_ = now + longest_wait);
+        admission = observer_.admit(*session);
+        if (admission != Admission::admitted) { erase(*session); }
+    }
+    if (admission == Admission::busy) { counters_.add(Counter::rx_drop_backlog); }
+    return admission;
+}
+
 template <class Message>
 void ConnectionManager::send(Session& session, Message message) {
     message.ids = session.ids_;
-    session.last_sent_ = encode(session.terms.path, session.transaction_, message);
-    observer_.send(session.last_sent_);
+    transmit(session, message);
 }
 
 template <class Message>
@@ -299,6 +332,11 @@ void ConnectionManager::keep_sending(Session& session, State state, Duration tim
 }
 
 void ConnectionManager::send_rejection(Session& session, Reason reason, Bytes data) {
+    if (session.space == ServiceSpace::datagram) {
+        // Whoever asks has no way to take the question back.
+        if (session.passive_) { send_lookup_reply(session, LookupStatus::rejected, data); }
+        return;
+    }
     const Answered message = session.state == State::request_received ? Answered::request
                              : session.state == State::reply_received ? Answered::reply
                                                                       : Answered::other;
@@ -321,14 +359,18 @@ void ConnectionManager::establish(Session& session) {
 void ConnectionManager::finish(Session& session, Error error, Time now) {
     session.state = State::closed;
     if (!session.was_established) { session.error = std::move(error); }
-    set_timer(session, now + time_wait);
-    if (session.owner != nullptr) { observer_.changed(session); }
+    session.time_wait = true;
+    set_timer(session, now + time_wait_length);
+    if (session.owner != nullptr) { return observer_.changed(session); }
+    lingering_.push_back(session.ids_.local);
 }
 
 // ---- The tables.
 
-ConnectionManager::RequestKey ConnectionManager::request_key(const ibv_ah_attr& path, std::uint32_t id) noexcept {
-    return {IpAddress::from_gid(path.grh.dgid), path.dlid, id};
+/// Where there is a LID it alone names the sender, whose messages may come with a GRH or without.
+ConnectionManager::RequestKey ConnectionManager::request_key(const ibv_ah_attr& path, ServiceSpace space,
+                                                             std::uint32_t id) noexcept {
+    return {path.dlid == 0 ? IpAddress::from_gid(path.grh.dgid) : IpAddress{}, path.dlid, space, id};
 }
 
 Session* ConnectionManager::add(const Session& draft) {
@@ -345,13 +387,13 @@ Session* ConnectionManager::add(const Session& draft) {
 
 /// A message counts only if it comes from the session's peer, with both ids right. Others are counted.
 Session* ConnectionManager::find(const Mad& mad, Ids ids) {
-    const RequestKey sender = request_key(mad.path, ids.local);
+    const RequestKey sender = request_key(mad.path, ServiceSpace::connection, ids.local);
     if (ids.remote == 0) {
         if (const auto found = requests_.find(sender); found != requests_.end()) { return found->second; }
     } else if (const auto found = sessions_.find(ids.remote); found != sessions_.end()) {
         Session& session = found->second;
         const std::uint32_t peer_id = session.state == State::request_sent ? ids.local : session.ids_.remote;
-        if (sender == request_key(session.terms.path, peer_id)) { return &session; }
+        if (sender == request_key(session.terms.path, session.space, peer_id)) { return &session; }
     }
     counters_.add(Counter::rx_drop_mad);
     return nullptr;
@@ -359,7 +401,7 @@ Session* ConnectionManager::find(const Mad& mad, Ids ids) {
 
 void ConnectionManager::erase(Session& session) {
     set_timer(session, never);
-    if (session.passive_) { requests_.erase(request_key(session.terms.path, session.ids_.remote)); }
+    if (session.passive_) { requests_.erase(request_key(session.terms.path, session.space, session.ids_.remote)); }
     sessions_.erase(+session.ids_.local);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <set>
 #include <unordered_map>
@@ -10,6 +11,7 @@
 #include <rpdk/device_info.hpp>
 
 #include "ib/cm_messages.hpp"
+#include "ib/retry_timer.hpp"
 #include "rdmadev/counters.hpp"
 
 namespace rpdk::ib::cm {
@@ -17,25 +19,14 @@ namespace rpdk::ib::cm {
 inline constexpr PrivateDataLimits private_data_limits{sizeof(Request::data), sizeof(Reply::data),
                                                        sizeof(Rejection::data)};
 
-/// What one end tells the other of its QP.
-struct Offer {
-    std::uint32_t qp = 0;
-    std::uint32_t psn = 0;  ///< The first that it expects to receive.
-    std::uint8_t responder_resources = 0;
-    std::uint8_t initiator_depth = 0;
-    std::uint8_t rnr_retry_count = 0;  ///< For the other end to use.
-    bool srq = false;
-};
+static_assert(lookup_private_data.connect == sizeof(LookupRequest::data) &&
+              lookup_private_data.accept == sizeof(LookupReply::data));
 
-/// What the connecting end chooses for both.
-struct Terms {
-    ibv_ah_attr path{};
-    ibv_mtu mtu = IBV_MTU_256;
-    std::uint8_t retry_count = 0;
-    std::uint8_t ack_timeout = 0;
-};
+/// The longest wait that we ask for, or grant: 69 s.
+inline constexpr std::uint32_t service_timeout = 24;
+inline constexpr Duration longest_wait = timeout_of(service_timeout);
 
-/// One connection, from its first message until late copies of its messages can no longer arrive.
+/// One connection or look-up, from its first message until late copies of its messages can no longer arrive.
 struct Session {
     enum class State : std::uint8_t {
         request_sent,
@@ -47,14 +38,18 @@ struct Session {
         closed,
     };
 
+    ServiceSpace space = ServiceSpace::connection;
     State state = State::closed;
+    bool patient = false;  ///< It will grant a slow peer more time, which it does once.
+    bool time_wait = false;
     bool was_established = false;
     Error error{};  ///< Why it closed without that.
+    std::uint16_t reject_reason = 0;
     Endpoint local{};
     Endpoint peer{};
-    Terms terms{};
-    Offer ours{};
-    Offer theirs{};
+    ConnectionTerms terms{};
+    QpOffer ours{};
+    QpOffer theirs{};
     std::vector<std::byte> private_data{};
     void* owner = nullptr;  ///< The observer's. While it is set, the session stays.
 
@@ -64,18 +59,20 @@ private:
     Ids ids_{};
     std::uint64_t transaction_ = 0;
     bool passive_ = false;
-    bool extended_ = false;  ///< The peer has been granted more time.
     Mad last_sent_{};
     Duration interval_{};
     Time give_up_at_ = never;
     Time timer_at_ = never;
 };
 
-/// The connection protocol for RC (IBTA volume 1, 12.9), with IP addressing. It does no I/O, touches no QP and is not
-/// thread-safe.
+/// The connection protocol for RC (IBTA volume 1, 12.9) and the look-up of UD QPs (12.11), with IP addressing. It does
+/// no I/O, touches no QP and is not thread-safe.
 class ConnectionManager {
 public:
     static constexpr std::size_t max_sessions = 1 << 18;
+
+    /// Past this many closed sessions that have no owner, the oldest leave time-wait early.
+    static constexpr std::size_t max_lingering = 1024;
 
     enum class Admission : std::uint8_t { admitted, no_listener, busy };
 
@@ -97,6 +94,7 @@ public:
         std::uint64_t guid = 0;  ///< In network byte order.
         ibv_mtu mtu = IBV_MTU_256;
         std::span<const ibv_gid_entry> gids;
+        std::uint16_t lid = 0;
     };
 
     ConnectionManager(Observer& observer, Counters& counters, const Port& port) noexcept
@@ -104,13 +102,13 @@ public:
 
     [[nodiscard]] ibv_mtu mtu() const noexcept { return port_.mtu; }
 
-    /// `draft` gives the endpoints, the terms, our offer and the owner.
+    /// `draft` gives the port space, the endpoints, the terms, our offer and the owner.
     Result<Session*> connect(const Session& draft, Bytes data, Duration timeout, Time now);
 
     /// For a request, after setting our offer.
     void accept(Session& session, Bytes data, Duration timeout, Time now);
 
-    /// For a reply, once the QP is ready.
+    /// For a reply that came, once the QP is ready; or for one that we sent, once the peer's packets arrive.
     void confirm(Session& session);
 
     /// Rejects, abandons or disconnects, whichever the state calls for.
@@ -125,16 +123,19 @@ public:
     /// A message could not be sent, for want of a next hop.
     void undeliverable(const Mad& mad, Time now);
 
+    /// The port with this LID no longer exists, so nothing waits for its answers.
+    void peer_gone(std::uint16_t lid, Time now);
+
     /// Returns when to call again.
     Time poll(Time now);
 
 private:
     using State = Session::State;
 
-    /// A request is known by its sender and the sender's id.
-    using RequestKey = std::tuple<IpAddress, std::uint16_t, std::uint32_t>;
+    /// A request is known by its sender, its port space and the sender's id.
+    using RequestKey = std::tuple<IpAddress, std::uint16_t, ServiceSpace, std::uint32_t>;
 
-    static RequestKey request_key(const ibv_ah_attr& path, std::uint32_t id) noexcept;
+    static RequestKey request_key(const ibv_ah_attr& path, ServiceSpace space, std::uint32_t id) noexcept;
 
     Session* add(const Session& draft);
     Session* find(const Mad& mad, Ids ids);
@@ -142,6 +143,12 @@ private:
     void set_timer(Session& session, Time at);
     void expire(Session& session, Time now);
 
+    Admission admit(const Session& draft, const Mad& request, std::uint32_t peer_id, Time now);
+    template <class Message>
+    void transmit(Session& session, const Message& message) {
+        session.last_sent_ = encode(session.terms.path, session.transaction_, message);
+        observer_.send(session.last_sent_);
+    }
     template <class Message>
     void send(Session& session, Message message);
     template <class Message>
@@ -160,12 +167,22 @@ private:
     void take_disconnect_request(const Mad& mad, Time now);
     void take_disconnect_reply(const Mad& mad, Time now);
 
+    // In cm_lookups.cpp.
+    void send_lookup(Session& session, Bytes data);
+    void send_lookup_reply(Session& session, LookupStatus status, Bytes data);
+    void take_lookup(const Mad& mad, Time now);
+    void take_lookup_reply(const Mad& mad, Time now);
+
     Observer& observer_;
     Counters& counters_;
     Port port_;
     std::unordered_map<std::uint32_t, Session> sessions_;
     std::map<RequestKey, Session*> requests_;
     std::set<std::pair<Time, std::uint32_t>> timers_;
+    std::deque<std::uint32_t> lingering_;  ///< Oldest first. Some may have expired.
 };
+
+/// What a rejection means to the end that gets it.
+[[nodiscard]] Error explain(Reason reason, const Endpoint& peer);
 
 }  // namespace rpdk::ib::cm

@@ -24,6 +24,7 @@ class Listener;
 class MadAgent;
 class Pd;
 class Qp;
+class Reservation;
 class Srq;
 class Worker;
 struct QpSetup;
@@ -44,6 +45,12 @@ public:
     std::vector<std::shared_ptr<const void>> parents;
 };
 
+/// The QP at our end of a connection. Only if it is `managed` does the driver take it through its states.
+struct ConnectingQp {
+    QpName name{};
+    std::shared_ptr<Qp> managed{};
+};
+
 class Device : public Object {
 public:
     explicit Device(DeviceInfo description) : info{std::move(description)} {}
@@ -57,8 +64,9 @@ public:
     virtual Worker& worker(unsigned index) = 0;
     virtual Created<Pd> create_pd() = 0;
 
-    virtual Created<Listener> listen(const Endpoint& local, const ListenOptions& options) = 0;
-    virtual Created<Connection> connect(const std::shared_ptr<Qp>& qp, const Endpoint& peer,
+    virtual Result<Location> locate(const Endpoint& peer, ServiceSpace space, const Endpoint& local) = 0;
+    virtual Created<Reservation> reserve(const Endpoint& local, ServiceSpace space) = 0;
+    virtual Created<Connection> connect(const ConnectingQp& qp, const Endpoint& peer, ServiceSpace space,
                                         const ConnectionOptions& options) = 0;
     virtual Created<MadAgent> open_mad_agent(std::uint8_t port, std::uint8_t management_class);
 
@@ -77,6 +85,8 @@ public:
     virtual ~Worker() = default;
 
     virtual Created<Cq> create_cq(std::uint32_t depth, void* context) = 0;
+    [[nodiscard]] virtual Time doze() noexcept { return Clock::now(); }
+    [[nodiscard]] virtual int descriptor() const noexcept { return -1; }
 
     Device& device;
 };
@@ -146,24 +156,43 @@ public:
     Device& device;
 };
 
-/// The driver, not the caller, moves the QP through its states: on iWARP the two cannot be told apart.
+/// The driver, not the caller, moves a managed QP through its states. On iWARP connecting and moving cannot be told
+/// apart, so there it finds a named QP by its number and moves that too.
 class Connection : public Object {
 public:
-    explicit Connection(Device& owner) noexcept : device{owner} {}
+    explicit Connection(Device& owner) noexcept : device{owner}, events{owner.events, nullptr} {}
 
     virtual ConnectionState update() = 0;
-    virtual Result<> accept(const std::shared_ptr<Qp>& accepting, const ConnectionOptions& options) = 0;
+    virtual Result<> accept(const ConnectingQp& qp, const ConnectionOptions& options) = 0;
     virtual Result<> reject(Bytes data) = 0;
+    virtual Result<QpChange> qp_change(ibv_qp_state next) = 0;
+    virtual Result<> establish() = 0;
     virtual void disconnect() = 0;
 
     Device& device;
+    EventSource events;
     Worker* worker = nullptr;
+    ServiceSpace space = ServiceSpace::connection;
     ConnectionState state = ConnectionState::requested;
     Duration timeout{};
     Endpoint local;
     Endpoint peer;
     std::vector<std::byte> private_data;
+    QpOffer peer_offer;
+    ConnectionTerms terms;
     Error error;
+    std::uint16_t reject_reason = 0;
+    bool time_wait = false;
+};
+
+class Reservation : public Object {
+public:
+    Reservation(Device& owner, const Endpoint& endpoint) noexcept : device{owner}, local{endpoint} {}
+
+    virtual Created<Listener> listen(const ListenOptions& options) = 0;
+
+    Device& device;
+    const Endpoint local;
 };
 
 class Listener : public Object {

@@ -52,8 +52,16 @@ struct CounterValue {
 /// connections and port events, and the other workers may depend on it for their packets.
 class Worker {
 public:
-    /// One turn: receive, protocol, timers, transmit.
-    void poll() const noexcept { object_->poll(); }
+    /// One turn: receive, protocol, timers, transmit. Returns whether it found anything to do.
+    bool poll() const noexcept { return object_->poll(); }
+
+    /// For a thread that would rather sleep than spin, once poll() has returned false. The worker needs no turn
+    /// before the time returned, unless descriptor() becomes readable or the program uses the device.
+    [[nodiscard]] Time doze() const noexcept;
+
+    /// After doze(), it becomes readable when a packet arrives. It is -1 on a device that cannot tell, such as `roce`:
+    /// packets then wait for as long as the thread sleeps.
+    [[nodiscard]] int descriptor() const noexcept;
 
     Result<CompletionQueue> create_cq(std::uint32_t depth, void* context = nullptr) const;
 
@@ -66,6 +74,10 @@ private:
 /// the last reference and the last object made from it are gone.
 class Device {
 public:
+    /// Opens a device that needs no EAL, such as "rdma_shm0", from the text of a --vdev argument. It has one worker
+    /// unless that says otherwise. Eal opens any device.
+    static Result<Device> open(std::string_view specification);
+
     [[nodiscard]] const DeviceInfo& info() const noexcept;
     [[nodiscard]] bool has(Capability capability) const noexcept { return info().capabilities.has(capability); }
 
@@ -86,11 +98,26 @@ public:
 
     Result<ProtectionDomain> create_pd() const;
 
-    /// An unspecified address listens on all of the device's, and port 0 picks a free port.
+    /// The path that a connection to `peer` would take, and its own endpoint: `local`, with what is unspecified chosen.
+    /// For datagrams, `peer` may be a multicast group.
+    Result<Location> locate(const Endpoint& peer, ServiceSpace space = ServiceSpace::connection,
+                            const Endpoint& local = {}) const;
+
+    /// An unspecified address stands for all of the device's, and port 0 picks a free port.
+    Result<Reservation> reserve(const Endpoint& local, ServiceSpace space = ServiceSpace::connection) const;
+
+    /// Given an endpoint, it reserves that for connections first.
     Result<Listener> listen(const Endpoint& local, const ListenOptions& options = {}) const;
+    Result<Listener> listen_at(const Reservation& reservation, const ListenOptions& options = {}) const;
 
     /// Starts to connect an RC QP that is in RESET or INIT, and leaves it in INIT.
     Result<Connection> connect(QueuePair& qp, const Endpoint& peer, const ConnectionOptions& options = {}) const;
+
+    /// The same for a QP that the program drives: the connection stops in `replied`.
+    Result<Connection> connect(const QpName& qp, const Endpoint& peer, const ConnectionOptions& options = {}) const;
+
+    /// Asks whoever listens at a port of ServiceSpace::datagram for the UD QP that serves it.
+    Result<Connection> look_up(const Endpoint& peer, const ConnectionOptions& options = {}) const;
 
     /// A port has one agent for each class; that of the connection manager, 7, is taken.
     Result<MadAgent> open_mad_agent(std::uint8_t port, std::uint8_t management_class) const;
@@ -98,6 +125,9 @@ public:
     /// The oldest event not yet taken. None is lost, but an object's repeats of one type merge while they wait, and
     /// its events go when it is destroyed.
     [[nodiscard]] std::optional<Event> next_event() const;
+
+    /// Whether that may give one. It takes no lock, so it suits a polling loop.
+    [[nodiscard]] bool has_events() const noexcept;
 
     /// Totals since the device opened, with a counter for each cause of a drop or a retry.
     [[nodiscard]] std::vector<CounterValue> counters() const;
