@@ -49,7 +49,7 @@ public:
     }
 
     [[nodiscard]] std::uint64_t counter(Counter counter) const override {
-        std::uint64_t total = management_->counters()[counter];
+        std::uint64_t total = management_ != nullptr ? management_->counters()[counter] : 0;  // It asks as it starts.
         for (const auto& each : workers_) { total += each->counters[counter]; }
         return total;
     }

@@ -153,6 +153,7 @@ TEST_F(Connections, AreRejectedWithPrivateData) {
     EXPECT_EQ(await_failure(), std::errc::connection_refused);
     EXPECT_TRUE(carries(near.connection, far.sent(info().private_data.reject)));
     EXPECT_TRUE(refused(near.connection.wait_established(), std::errc::connection_refused));
+    EXPECT_EQ(near.connection.reject_reason(), supported(IBV_TRANSPORT_IB) ? 28 : 0);
     EXPECT_FALSE(far.connection.accept(far.qp));
 }
 
@@ -177,11 +178,18 @@ TEST_F(Connections, AreRefusedWhenTheRequestOrItsListenerIsDestroyed) {
 
 TEST_F(Connections, ToAVacantAddressFail) {
     near.options.timeout = 100ms;
-    dial({rig().vacant, listener.local().port});
-    const std::errc code = await_failure();
-    EXPECT_TRUE(code == std::errc::host_unreachable || code == std::errc::timed_out);
-    EXPECT_NE(near.connection.error().message().find(rig().vacant.str()), std::string::npos)
-        << near.connection.error().message();
+    near.open();
+    // A driver that knows every address on its network says so at once.
+    Result<Connection> started = near.device.connect(near.qp, {rig().vacant, listener.local().port}, near.options);
+    if (started) {
+        near.connection = std::move(*started);
+        const std::errc code = await_failure();
+        EXPECT_TRUE(code == std::errc::host_unreachable || code == std::errc::timed_out);
+    } else {
+        EXPECT_EQ(started.error().code, std::errc::network_unreachable);
+    }
+    const std::string message = (started ? near.connection.error() : started.error()).message();
+    EXPECT_NE(message.find(rig().vacant.str()), std::string::npos) << message;
 }
 
 TEST_F(Connections, ThatTheClientAbandonedAreNotEstablished) {
@@ -259,7 +267,115 @@ TEST_F(Connections, AreMadeAgainOnQpsThatWereReset) {
     }
 }
 
+class NamedQps : public Connections {
+protected:
+    static void make_ready(End& end) {
+        for (const ibv_qp_state state : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS}) {
+            const QpChange change = must(end.connection.qp_change(state));
+            must(end.qp.modify(change.attributes, change.mask));
+        }
+    }
+
+    /// Goes as far as the reply.
+    void ask_and_accept() {
+        near.open();
+        far.open();
+        near.connection = must(near.device.connect(QpName{near.qp.number()}, listener.local(), near.options));
+        EXPECT_TRUE(refused(near.connection.qp_change(IBV_QPS_RTR)));
+        EXPECT_TRUE(refused(near.connection.establish()));
+        far.connection = await_request(listener);
+        make_ready(far);
+        must(far.connection.accept(QpName{.number = far.qp.number(), .srq = true}));
+        near.await_state(replied);
+    }
+};
+
+TEST_F(NamedQps, AreMovedByTheProgramAlone) {
+    NEEDS(IBV_TRANSPORT_IB);
+    near.options = {.responder_resources = 2, .initiator_depth = 3, .local = {.port = 4000}};
+    ask_and_accept();
+    EXPECT_EQ(far.connection.peer(), (Endpoint{near.address, 4000}));
+    EXPECT_EQ(far.connection.peer_offer().qp, near.qp.number());
+    EXPECT_TRUE(near.connection.peer_offer().srq);
+    EXPECT_EQ(near.qp.state(), IBV_QPS_RESET);
+    EXPECT_EQ(far.connection.update(), connecting);
+
+    make_ready(near);
+    must(near.connection.establish());
+    EXPECT_EQ(near.connection.update(), established);
+    far.await_state(established);
+    EXPECT_EQ(must(near.qp.query()).max_rd_atomic, 3);
+    EXPECT_EQ(must(far.qp.query()).max_rd_atomic, 2);
+    deliver(near, far);
+    deliver(far, near);
+
+    must(far.connection.disconnect());
+    near.await_state(disconnected);
+    EXPECT_TRUE(near.connection.in_time_wait());
+    EXPECT_EQ(near.qp.state(), IBV_QPS_RTS);
+}
+
+TEST_F(NamedQps, MayBeEstablishedByTheFirstPacket) {
+    NEEDS(IBV_TRANSPORT_IB);
+    ask_and_accept();
+    make_ready(near);
+    deliver(near, far);
+    must(far.connection.establish());
+    EXPECT_EQ(far.connection.update(), established);
+    EXPECT_TRUE(refused(far.connection.establish(), std::errc::already_connected));
+}
+
+using LookUps = Connections;
+
+TEST_F(LookUps, GiveAllThatADatagramNeedsOrAreRefused) {
+    NEEDS(Capability::ud);
+    const Endpoint service = listener.local();
+    const auto ask = [&] {
+        near.connection = must(near.device.look_up(service, {.private_data = near.sent(lookup_private_data.connect)}));
+    };
+    ask();
+    EXPECT_EQ(await_failure(), std::errc::connection_refused) << "the port is one of connections";
+    EXPECT_EQ(near.connection.reject_reason(), 1);
+
+    Listener answering = must(far.device.listen_at(must(far.device.reserve(service, ServiceSpace::datagram))));
+    ask();
+    must(await_request(answering).reject(far.sent(lookup_private_data.reject)));
+    EXPECT_EQ(await_failure(), std::errc::connection_refused);
+    EXPECT_EQ(near.connection.reject_reason(), 2);
+    EXPECT_TRUE(carries(near.connection, far.sent(lookup_private_data.reject)));
+
+    wire(IBV_QPT_UD);
+    ask();
+    far.connection = await_request(answering);
+    EXPECT_TRUE(carries(far.connection, near.sent(lookup_private_data.connect)));
+    must(far.connection.accept(far.qp, {.private_data = far.sent(lookup_private_data.accept)}));
+    near.await_state(established);
+    EXPECT_TRUE(carries(near.connection, far.sent(lookup_private_data.accept)));
+    near.handle = must(near.pd.create_address_handle(near.connection.terms().path));
+    near.destination = near.handle.to(near.connection.peer_offer().qp, near.connection.peer_offer().qkey);
+    deliver(near, far);
+}
+
 using Listeners = Connections;
+
+TEST_F(Listeners, MayComeToAPortThatWasReserved) {
+    Reservation reservation = must(far.device.reserve({far.address}));
+    const Endpoint place = reservation.local();
+    EXPECT_TRUE(refused(far.device.reserve(place), std::errc::address_in_use));
+    EXPECT_EQ(must(near.device.locate(place)).local.address, near.address);
+    EXPECT_TRUE(
+        refused(near.device.locate(place, ServiceSpace::connection, {rig().vacant}), std::errc::address_not_available));
+    dial(place);
+    EXPECT_EQ(await_failure(), std::errc::connection_refused);
+
+    listener = must(far.device.listen_at(reservation));
+    EXPECT_TRUE(refused(far.device.listen_at(reservation), std::errc::address_in_use));
+    reservation.reset();
+    near.open();
+    connect(near, far, listener);
+    listener.reset();
+    EXPECT_TRUE(far.device.reserve(place)) << "connections do not hold the port";
+}
 
 TEST_F(Listeners, HoldTheirPortUntilDestroyed) {
     const Endpoint taken = listener.local();

@@ -32,6 +32,7 @@ struct Side final : ConnectionManager::Observer {
     }
     void changed(Session& /*session*/) override {}
 
+    std::uint16_t lid = 0;  ///< If it has one, its messages arrive without a GRH.
     IpAddress address;
     ibv_gid_entry gid;
     Counters counters;
@@ -44,9 +45,12 @@ class Connections : public testing::Test {
 protected:
     Session& connect(Duration timeout = 5s) {
         Session draft;
+        draft.space = space;
+        draft.patient = patient;
         draft.local = {client.address, 50000};
         draft.peer = {server.address, 7471};
         draft.terms = {global_path(client.gid, server.address), IBV_MTU_4096, 7, 14};
+        draft.terms.path.dlid = server.lid;
         draft.ours = {.qp = 11, .psn = 111};
         draft.owner = &client;
         return *must(client.manager.connect(draft, {}, timeout, now));
@@ -54,7 +58,8 @@ protected:
 
     void carry(Side& from, Side& to) {
         for (Mad mad : std::exchange(from.sent, {})) {
-            mad.path = global_path(to.gid, from.address);
+            mad.path = from.lid == 0 ? global_path(to.gid, from.address) : ibv_ah_attr{};
+            mad.path.dlid = from.lid;
             for (int copy = 0; copy < copies(); ++copy) { to.manager.receive(mad, now); }
         }
     }
@@ -65,7 +70,7 @@ protected:
         carry(client, server);
         carry(server, client);
         if (!server.requests.empty() && server.requests.back()->state == State::request_received) {
-            server.requests.back()->ours = {.qp = 22, .psn = 222};
+            server.requests.back()->ours = {.qp = 22, .qkey = 33, .psn = 222};
             server.manager.accept(*server.requests.back(), {}, 5s, now);
         }
         if (active.state == State::reply_received) { client.manager.confirm(active); }
@@ -83,6 +88,8 @@ protected:
         return now - start;
     }
 
+    ServiceSpace space = ServiceSpace::connection;
+    bool patient = false;
     Time now{1s};
     Side client{1};
     Side server{2, IBV_MTU_1024};
@@ -187,6 +194,67 @@ TEST_F(Connections, ALateRequestStartsNothingAndTheSessionIsThenForgotten) {
     server.manager.receive(request, now);
     EXPECT_EQ(server.requests.size(), 1U);
     EXPECT_EQ(server.manager.poll(now + 10s), never);
+}
+
+TEST_F(Connections, OnlyAPatientRequestWaitsForASlowServer) {
+    Session& hasty = connect(1s);
+    patient = true;
+    Session& waiting = connect(1s);
+    for (const Time until = now + 20s; now < until; now += 100ms) {
+        carry(client, server);
+        carry(server, client);
+        client.manager.poll(now);
+    }
+    EXPECT_EQ(hasty.error.code, std::errc::timed_out);
+    EXPECT_EQ(waiting.state, State::request_sent);
+}
+
+TEST_F(Connections, KnowAPeerByItsLidAloneAndEndWhenItHasGone) {
+    client.lid = 5;
+    server.lid = 6;
+    Session& joined = connect();
+    EXPECT_EQ(decode<Request>(client.sent.back()).primary.remote_lid, 6);
+    reach(joined, State::established);
+    Session& asking = connect();
+
+    client.manager.peer_gone(7, now);
+    EXPECT_EQ(joined.state, State::established);
+    client.manager.peer_gone(6, now);
+    EXPECT_TRUE(joined.state == State::closed && joined.was_established);
+    EXPECT_TRUE(asking.state == State::closed && asking.error.code == std::errc::connection_reset);
+}
+
+TEST_F(Connections, LeaveTimeWaitEarlyWhenTooManyAreInIt) {
+    Request request = write_request(connect(), {1, IBV_MTU_4096, {&client.gid, 1}}, {});
+    request.mtu_and_rnr = Request::mtu(IBV_MTU_256);
+    std::vector<Mad> requests;
+    for (std::size_t round = 0; round <= ConnectionManager::max_lingering; ++round) {
+        request.ids.local = request.ids.local + 1;
+        requests.push_back(encode(global_path(server.gid, client.address), 1, request));
+        server.manager.receive(requests.back(), now);
+        server.manager.release(*server.requests.back(), now);
+    }
+    server.manager.poll(now);
+    server.manager.receive(requests[1], now);
+    EXPECT_EQ(server.requests.size(), requests.size());
+    server.manager.receive(requests[0], now);
+    EXPECT_EQ(server.requests.size(), requests.size() + 1);
+}
+
+TEST_F(Connections, LookUpOnceEachWhenMessagesAreLostOrDoubled) {
+    std::mt19937 random{2};
+    copies = [&] { return static_cast<int>(random() % 3); };
+    space = ServiceSpace::datagram;
+    for (std::size_t round = 1; round <= 100; ++round) {
+        Session& active = connect();
+        while (server.requests.size() < round) { step(active); }
+        server.manager.close(*server.requests.back(), {}, now);  // The answer must outlast the program's interest.
+        while (active.state == State::request_sent) { step(active); }
+        ASSERT_EQ(active.state, State::established);
+        EXPECT_TRUE(active.theirs.qp == 22 && active.theirs.qkey == 33);
+        ASSERT_EQ(server.requests.size(), round);
+    }
+    EXPECT_GT(server.counters[Counter::rx_duplicates], 0U);
 }
 
 Packet packet_in(const std::vector<std::byte>& bytes) {

@@ -120,18 +120,21 @@ public:
     driver::Created<driver::Ah> create_ah(std::uint64_t /*domain*/, const ibv_ah_attr& /*path*/) override {
         return unreached();
     }
-    driver::Created<driver::Listener> listen(const Endpoint& /*local*/, const ListenOptions& /*options*/) override {
+    Result<Location> locate(const Endpoint& /*peer*/, ServiceSpace /*space*/, const Endpoint& /*local*/) override {
         return unreached();
     }
-    driver::Created<driver::Connection> connect(const std::shared_ptr<driver::Qp>& /*qp*/, const Endpoint& /*peer*/,
-                                                const ConnectionOptions& /*options*/) override {
+    driver::Created<driver::Reservation> reserve(const Endpoint& /*local*/, ServiceSpace /*space*/) override {
+        return unreached();
+    }
+    driver::Created<driver::Connection> connect(const driver::ConnectingQp& /*qp*/, const Endpoint& /*peer*/,
+                                                ServiceSpace /*space*/, const ConnectionOptions& /*options*/) override {
         return unreached();
     }
 
 private:
     struct IdleWorker final : HostWorker {
         using HostWorker::HostWorker;
-        void poll() noexcept override {}
+        bool poll() noexcept override { return false; }
     };
 
     struct IdleQp final : HostQp {
