@@ -39,6 +39,24 @@ TEST_P(Queues, EveryWorkerGetsItsPacketsWhicheverQueueTheyArriveOn) {
     }
 }
 
+TEST_P(Queues, ConnectionsAreMadeFromEverySourcePort) {
+    const Device left = open(0, "ip=192.0.2.1/24,workers=4", GetParam());
+    const Device right = open(1, "ip=192.0.2.2/24,workers=4", GetParam());
+    for (std::uint16_t port = 50'000; port < 51'000; ++port) {
+        tap = [port](Frame& frame, unsigned /*to*/) {
+            if (frame.is_roce()) {
+                store(frame.at(frame.link().payload) + 20, Be16{port});  // After the IPv4 header.
+                frame.reseal();
+            }
+            return true;
+        };
+        End a{left, IBV_QPT_RC, port / 4U % 4, 64};
+        End b{right, IBV_QPT_RC, port / 16U % 4, 64};
+        const auto connections = connect(a, b);
+        ASSERT_EQ(complete(a, b, a.request(IBV_WR_RDMA_WRITE, 64, b)).status, IBV_WC_SUCCESS) << port;
+    }
+}
+
 TEST_P(Queues, EachMemberOfAGroupGetsOneCopyOnEitherHost) {
     const Device left = open(0, "ip=192.0.2.1/24,workers=4", GetParam());
     const Device right = open(1, "ip=192.0.2.2/24,workers=4", GetParam());
