@@ -1,2 +1,3 @@
 subdir('common')
 subdir('roce')
+subdir('shm')

@@ -18,7 +18,7 @@ IpAddress address_of(const ibv_gid_entry& entry) { return IpAddress::from_gid(en
 
 }  // namespace
 
-Result<Locator::Claim> ManagementService::GidLocator::claim(PortSpace /*space*/, const Endpoint& local) {
+Result<Locator::Claim> ManagementService::GidLocator::claim(ServiceSpace /*space*/, const Endpoint& local) {
     if (local.address.is_unspecified() || std::ranges::count(device_.gids(port_), local.address, address_of) != 0) {
         return nullptr;
     }
@@ -27,7 +27,7 @@ Result<Locator::Claim> ManagementService::GidLocator::claim(PortSpace /*space*/,
                 "give one of its ip= addresses, or none for all");
 }
 
-Result<Locator::Location> ManagementService::GidLocator::locate(PortSpace /*space*/, const Endpoint& peer) {
+Result<Locator::Location> ManagementService::GidLocator::locate(ServiceSpace /*space*/, const Endpoint& peer) {
     const ibv_ah_attr path = RPDK_TRY(device_.path_to(peer.address));
     return Location{path, address_of(device_.gids(port_)[path.grh.sgid_index])};
 }
@@ -115,7 +115,7 @@ driver::Created<driver::Listener> ManagementService::Reservation::listen(const L
 }
 
 Result<Location> ManagementService::locate(const Endpoint& peer, ServiceSpace space, const Endpoint& local) {
-    const Locator::Location found = RPDK_TRY(locator_.locate(static_cast<PortSpace>(space), peer));
+    const Locator::Location found = RPDK_TRY(locator_.locate(static_cast<ServiceSpace>(space), peer));
     Location location{{found.source, local.port != 0 ? local.port : random_port()}, found.path};
     if (local.address.is_unspecified() || local.address == found.source) { return location; }
 
@@ -141,7 +141,7 @@ driver::Created<driver::Reservation> ManagementService::reserve(const Endpoint& 
 }
 
 driver::Created<driver::Reservation> ManagementService::reserve_exactly(const Endpoint& local, ServiceSpace space) {
-    Locator::Claim claim = RPDK_TRY(locator_.claim(static_cast<PortSpace>(space), local));
+    Locator::Claim claim = RPDK_TRY(locator_.claim(static_cast<ServiceSpace>(space), local));
     const std::lock_guard lock{mutex_};
     if (find_reservation(local, space) != nullptr) {
         return fail(std::errc::address_in_use, local.str() + " is already in use", "choose another port");

@@ -68,6 +68,7 @@ DeviceInfo host_device_info(unsigned workers) {
     DeviceInfo info{.workers = workers, .max_message = 1U << 31, .max_inline = 1024, .max_fast_region_pages = 65536};
     ibv_device_attr& limits = info.attributes;
     std::string_view{RPDK_VERSION}.copy(limits.fw_ver, sizeof limits.fw_ver - 1);
+    limits.vendor_id = 0xffffff;  // The OUI that stands for none.
     limits.phys_port_cnt = 1;
     limits.max_mr_size = std::uint64_t{1} << 47;
     limits.page_size_cap = 0xfffff000;

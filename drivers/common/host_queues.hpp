@@ -77,6 +77,7 @@ public:
     PostStatus enqueue_fast_register(const FastRegisterRequest& request) noexcept final;
     PostStatus enqueue_receive(const ReceiveRequest& request) noexcept final;
     void submit_receives() noexcept final {}
+    void discard() noexcept final { sends_.discard(); }
 
     // For the transport.
 
@@ -110,6 +111,10 @@ public:
     }
     [[nodiscard]] bool invalidate_for_peer(std::uint32_t key) const noexcept {
         return keys_.invalidate(accessor_, key, true);
+    }
+
+    [[nodiscard]] std::optional<KeyTable::Loan> lend(std::uint32_t key) const noexcept {
+        return keys_.lend(accessor_, key);
     }
 
     /// Notes that the QP must go to SQE or ERR, which the transport sees to once it is safe.

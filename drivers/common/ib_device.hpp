@@ -122,6 +122,9 @@ protected:
 
     /// From the driver's destructor, while what its links use is still there.
     void stop() noexcept {
+        // Connections that were destroyed last have left their farewells.
+        const Time deadline = Clock::now() + std::chrono::milliseconds{50};
+        while (management_ != nullptr && management_->has_unsent() && Clock::now() < deadline) { worker(0).poll(); }
         management_.reset();
         workers_.clear();
     }

@@ -5,6 +5,7 @@
 
 #include <rpdk/clock.hpp>
 
+#include "ib/host.hpp"
 #include "ib/packet.hpp"
 #include "rdmadev/driver.hpp"
 
@@ -17,6 +18,36 @@ struct Flow {
     std::uint32_t peer_qp = 0;
 };
 
+/// The parts of an IbLink that most leave as they are.
+struct LinkDefaults {
+    static constexpr unsigned psn_bits = 24;
+
+    /// How soon a QP tries again when aim() has made it wait; zero is at the next turn.
+    static constexpr Duration recheck = std::chrono::microseconds{20};
+
+    /// The shortest silence that is taken for a loss.
+    static constexpr Duration min_probe = std::chrono::microseconds{100};
+
+    /// Where the memory that the transport has just copied ends. In a long message, the next packet's begins there.
+    static void touched_until(const std::byte* /*end*/) noexcept {}
+
+    /// As Worker::doze() and Worker::descriptor(), for the link's own needs.
+    [[nodiscard]] static Time doze(Time /*now*/) noexcept { return never; }
+    [[nodiscard]] static int descriptor() noexcept { return -1; }
+
+    /// Brings a multicast group's packets to this worker, for as long as the result is kept.
+    static Result<std::shared_ptr<const void>> join(const IpAddress& /*group*/) { return nullptr; }
+
+    /// As in ib::Host, for the QP that the link was last aimed for.
+    static ib::Direct copy_directly(auto& /*qp*/, auto& /*route*/, const SendWqe& /*wqe*/,
+                                    bool /*is_oldest*/) noexcept {
+        return ib::Direct::declined;
+    }
+
+    /// Before a QP changes or stops: ends the direct access that its peer has by this route.
+    static void recall(auto& /*route*/) noexcept {}
+};
+
 /// One worker's way to the wire: all that a driver supplies to get the InfiniBand transport. It is a template
 /// parameter, so nothing between a request and its frame is an indirect call.
 ///
@@ -24,19 +55,18 @@ struct Flow {
 /// a type that has origin(), came_by(route), is_for_us() and destination().
 // clang-format off
 template <class L>
-concept IbLink = requires(L& link, const typename L::Route& route, Time now, std::byte* packet) {
-    { L::psn_bits } -> std::convertible_to<unsigned>;
+concept IbLink = std::derived_from<L, LinkDefaults> && requires(L& link, const typename L::Route& route, Time now) {
     { link.now() } -> std::same_as<Time>;
     { route.reachability() } -> std::same_as<driver::Reachability>;
 
     // How many packets may be sent before the next flush.
     { link.room() } -> std::same_as<unsigned>;
 
-    // The route of the packets that follow; false if they must wait, as for an address to resolve.
-    { link.aim(route) } -> std::same_as<bool>;
-    { link.start_packet() } -> std::same_as<std::byte*>;
+    // Where the packets that follow go. Returns how many that way has room for: none if they must wait, as for an
+    // address to resolve.
+    { link.aim(route, /*destination_qp=*/0U) } -> std::same_as<unsigned>;
+    { link.start_packet(/*bytes=*/0U) } -> std::same_as<std::byte*>;
     link.send_packet(/*bytes=*/0U);
-    link.touched_until(packet);
     link.flush(now);
 
 

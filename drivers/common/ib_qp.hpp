@@ -1,7 +1,7 @@
 #pragma once
 
-#include <optional>
-#include <vector>
+#include <map>
+#include <memory>
 
 #include "base/flatten.hpp"
 #include "base/list.hpp"
@@ -33,7 +33,7 @@ public:
 
     ~IbQp() override {
         stop_from_outside();
-        for (const IpAddress& group : groups_) { worker_.groups.remove(group, this); }
+        for (const auto& [group, membership] : groups_) { worker_.groups.remove(group, this); }
         device_.retire_qp(number());
     }
 
@@ -49,14 +49,15 @@ public:
     }
 
     Result<> attach_multicast(const IpAddress& group) override {
-        if (std::ranges::find(groups_, group) != groups_.end()) { return {}; }
+        if (groups_.contains(group)) { return {}; }
+        auto membership = RPDK_TRY(worker_.link.join(group));
         RPDK_TRY(worker_.groups.add(group, this));
-        groups_.push_back(group);
+        groups_.emplace(group, std::move(membership));
         return {};
     }
 
     Result<> detach_multicast(const IpAddress& group) override {
-        if (std::erase(groups_, group) == 0) { return invalid("the QP is not attached to " + group.str()); }
+        if (groups_.erase(group) == 0) { return invalid("the QP is not attached to " + group.str()); }
         worker_.groups.remove(group, this);
         return {};
     }
@@ -99,7 +100,8 @@ public:
     RPDK_FLATTEN bool transmit(unsigned room, bool acknowledge) noexcept {
         if (!is_receiving()) { return false; }
         if (!acknowledge && !has_packets()) { return settle(), false; }
-        if (!is_datagram() && !aim_at(route_)) [[unlikely]] { return false; }
+        if (!is_datagram()) { room = std::min(room, aim_at(route_, settings_.peer_qp)); }
+        if (room == 0) [[unlikely]] { return false; }
 
         // Responses get half of the room first and what is left last, so that neither direction starves the other.
         unsigned sent = 0;
@@ -116,6 +118,7 @@ public:
     // ---- For the transport.
 
     static constexpr unsigned psn_bits = Link::psn_bits;
+    static constexpr Duration min_probe = Link::min_probe;
 
     [[nodiscard]] const ib::Settings& settings() const noexcept { return settings_; }
     [[nodiscard]] Time now() const noexcept { return worker_.now(); }
@@ -134,15 +137,27 @@ public:
     [[nodiscard]] ib::Aim aim(const Destination& destination) noexcept {
         const Route* const route = device_.find_route(destination.handle, domain());
         if (route == nullptr) { return ib::Aim::invalid; }
-        return aim_at(*route) ? ib::Aim::ready : ib::Aim::wait;
+        return aim_at(*route, destination.qp) != 0 ? ib::Aim::ready : ib::Aim::wait;
     }
 
-    [[nodiscard]] std::byte* start_packet() noexcept { return worker_.link.start_packet(); }
+    [[nodiscard]] std::byte* start_packet(std::uint32_t bytes) noexcept { return worker_.link.start_packet(bytes); }
     void send_packet(std::uint32_t bytes) noexcept { worker_.link.send_packet(bytes); }
 
-private:
-    static constexpr Duration resolution_recheck = std::chrono::microseconds{20};
+    ib::Direct copy_directly(const SendWqe& wqe, bool is_oldest) noexcept {
+        return worker_.link.copy_directly(*this, route_, wqe, is_oldest);
+    }
 
+    // ---- For a link that lends memory.
+
+    [[nodiscard]] Route& route() noexcept { return route_; }
+
+    /// The remote rights that the peer's requests would find just now.
+    [[nodiscard]] unsigned rights_of_peer() const noexcept {
+        if (type() != IBV_QPT_RC || !is_receiving()) { return 0; }
+        return settings_.access & (settings_.max_reads_in != 0 ? access_remote : unsigned{IBV_ACCESS_REMOTE_WRITE});
+    }
+
+private:
     [[nodiscard]] bool is_receiving() const noexcept { return state() >= IBV_QPS_RTR && state() != IBV_QPS_ERR; }
     [[nodiscard]] bool is_sending() const noexcept { return state() == IBV_QPS_RTS || state() == IBV_QPS_SQD; }
 
@@ -150,11 +165,13 @@ private:
         return transport_.owes_promptly() || (is_sending() && transport_.has_work(*this));
     }
 
-    /// False while the next hop is being resolved: packets wait for that, rather than being lost.
-    bool aim_at(const Route& route) noexcept {
-        if (worker_.link.aim(route)) [[likely]] { return true; }
-        worker_.timers.set(timer_, now() + resolution_recheck);
-        return false;
+    /// Zero while the next hop is being resolved, or is full: packets wait for that, rather than being lost.
+    unsigned aim_at(const Route& route, std::uint32_t qp) noexcept {
+        const unsigned room = worker_.link.aim(route, qp);
+        if (room == 0) [[unlikely]] {
+            Link::recheck == Duration{} ? worker_.owe(*this) : worker_.timers.set(timer_, now() + Link::recheck);
+        }
+        return room;
     }
 
     /// A failure cannot wait, since the next packet would find the transport broken. The rest is done once a turn.
@@ -189,8 +206,9 @@ private:
 
     /// Leaves the wire, but first sends a waiting ACK: the program may have seen that message and acted on it.
     void stop() noexcept {
+        worker_.link.recall(route_);
         if (transport_.owes_anything() && !transport_.owes_promptly() && !lost_completion() &&
-            worker_.link.room() != 0 && aim_at(route_)) {
+            worker_.link.room() != 0 && aim_at(route_, settings_.peer_qp) != 0) {
             transport_.respond(*this, 1);
             worker_.link.flush(now());
         }
@@ -217,6 +235,7 @@ private:
             return rpdk::fail(std::errc::device_or_resource_busy, "the send queue is still draining",
                               "poll until IBV_EVENT_SQ_DRAINED, or until sq_draining is 0");
         }
+        worker_.link.recall(route_);
         if ((mask & IBV_QP_AV) != 0) {
             route_ = RPDK_TRY(device_.route(next.ah_attr, {ib::service_of(type()), number(), next.dest_qp_num}));
         }
@@ -256,7 +275,7 @@ private:
     ib::Transport<IbQp> transport_;
     Route route_{};
     typename TimerWheel<IbQp>::Timer timer_{this};
-    std::vector<IpAddress> groups_;
+    std::map<IpAddress, std::shared_ptr<const void>> groups_;
 };
 
 }  // namespace rpdk

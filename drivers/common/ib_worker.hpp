@@ -26,7 +26,9 @@ public:
         static_assert(IbLink<Link>);
     }
 
-    void poll() noexcept override {
+    bool poll() noexcept override {
+        const std::uint64_t sent_before = counters[Counter::tx_packets];
+        bool received = false;
         now_ = link.now();
         {
             const auto section = enter();
@@ -34,14 +36,27 @@ public:
             due_.take_all_of(owing_);
             if (!due_.empty()) { drain(due_, true); }
             // After a pause, the ACK for a timer that is due may still be waiting in the link.
-            if (!link.receive() || ++turns_behind_ > most_turns_behind) {
+            received = link.receive();
+            if (!received || ++turns_behind_ > most_turns_behind) {
                 turns_behind_ = 0;
                 timers.advance(now_, [](Qp& qp) { qp.expire(); });
             }
             drain(ready_, false);
         }
         link.after_turn(now_);
+        return received || !ready_.empty() || counters[Counter::tx_packets] != sent_before;
     }
+
+    [[nodiscard]] Time doze() noexcept override {
+        now_ = link.now();
+        const Time for_link = link.doze(now_);
+        if (!ready_.empty()) { return now_; }
+        // A QP that a turn has left owing waits for room in the link, or for its pace.
+        const Time for_qps = owing_.empty() && due_.empty() ? timers.next_due() : now_ + LinkDefaults::recheck;
+        return std::min({for_link, for_qps, index == 0 ? device_.alarm.deadline() : never});
+    }
+
+    [[nodiscard]] int descriptor() const noexcept override { return link.descriptor(); }
 
     // ---- For the link.
 

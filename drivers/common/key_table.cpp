@@ -28,6 +28,7 @@ private:
 void KeyTable::Revoke::operator()(Entry* entry) const noexcept {
     table->entries_.release(entry->allocated_key);
     table->quiescence_.wait();
+    if (entry->lent) { table->recall_loans(); }
     delete entry;
 }
 
@@ -115,6 +116,15 @@ const KeyTable::Entry* KeyTable::bindable_region(const Accessor& who, std::uint3
     const bool bindable = region != nullptr && region->is_fixed() && region->key == key &&
                           region->grant.permits(who.domain, address, length, IBV_ACCESS_MW_BIND);
     return bindable ? region : nullptr;
+}
+
+std::optional<KeyTable::Loan> KeyTable::lend(const Accessor& who, std::uint32_t key) const noexcept {
+    Entry* const entry = entries_.find(key);
+    if (entry == nullptr || entry->kind != Kind::contiguous || entry->key != key || entry->grant.domain != who.domain) {
+        return std::nullopt;
+    }
+    entry->lent = true;
+    return Loan{entry->grant, reinterpret_cast<std::byte*>(entry->grant.address + entry->displacement)};
 }
 
 ibv_wc_status KeyTable::execute(const Accessor& who, const SendWqe& wqe) const noexcept {

@@ -48,6 +48,10 @@ public:
     Result<Key> add_region(std::uint64_t domain, const driver::RegionSetup& setup);
     Result<Key> add_window(std::uint64_t domain, ibv_mw_type type);
 
+    /// Set by a driver that calls lend(), before it does. Destroying a key that was lent calls it, and it returns when
+    /// no peer can still use any loan.
+    std::function<void()> recall_loans;
+
     // The rest is for workers, inside a Quiescence::Section.
 
     /// Visits each piece of a range that is not empty, in order. False, with no visit, if the key forbids it.
@@ -65,6 +69,13 @@ public:
         return true;
     }
 
+    /// An ordinary region, for a peer that is to make the key check itself.
+    struct Loan {
+        Grant grant;
+        std::byte* memory;
+    };
+    [[nodiscard]] std::optional<Loan> lend(const Accessor& who, std::uint32_t key) const noexcept;
+
     /// A bind, a fast registration or a local invalidation.
     ibv_wc_status execute(const Accessor& who, const SendWqe& wqe) const noexcept;
 
@@ -81,6 +92,7 @@ private:
         Kind kind = Kind::contiguous;
         bool valid = true;
         std::atomic_flag in_use;
+        std::atomic<bool> lent{false};
 
         std::uint32_t allocated_key = 0;
         std::uint32_t page_size = 0;

@@ -48,8 +48,8 @@ private:
     public:
         GidLocator(const driver::Device& device, std::uint8_t port) noexcept : device_{device}, port_{port} {}
 
-        Result<Claim> claim(PortSpace space, const Endpoint& local) override;
-        Result<Location> locate(PortSpace space, const Endpoint& peer) override;
+        Result<Claim> claim(ServiceSpace space, const Endpoint& local) override;
+        Result<Location> locate(ServiceSpace space, const Endpoint& peer) override;
 
     private:
         const driver::Device& device_;

@@ -10,7 +10,7 @@ using namespace std::chrono_literals;
 constexpr std::uint32_t default_window = 256;
 constexpr std::uint32_t max_workers = 256;
 
-const DriverRegistration registration{"roce", Device::open};
+const DriverRegistration registration{"roce", Device::open, DriverRegistration::Needs::eal};
 
 Result<ibv_gid_type> roce_version(const DeviceArguments& arguments) {
     const std::string version = RPDK_TRY(arguments.text("roce")).value_or("v2");
@@ -90,12 +90,7 @@ Device::Device(DeviceInfo description, ibv_mtu active_mtu, std::unique_ptr<Ethde
     port_state.set_link(ethdev_->link().up);
 }
 
-Device::~Device() {
-    // Connections that were destroyed last have left their farewells.
-    const Time deadline = Clock::now() + 50ms;
-    while (management() != nullptr && management()->has_unsent() && Clock::now() < deadline) { worker(0).poll(); }
-    stop();
-}
+Device::~Device() { stop(); }
 
 ibv_port_attr Device::query_port(std::uint8_t /*port*/) {
     const Ethdev::LinkStatus link = ethdev_->link();

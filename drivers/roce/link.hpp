@@ -14,12 +14,11 @@ class Device;
 
 /// One worker's bursts in and out of a DPDK port. A worker whose index is below the port's number of queues owns that
 /// pair; the others send and receive through worker 0.
-class Link {
+class Link : public LinkDefaults {
 public:
     using Route = roce::Route;
     using Worker = IbWorker<Link>;
     using Qp = IbQp<Link>;
-    static constexpr unsigned psn_bits = 24;
 
     Link(Worker& worker, Device& device);
     Link(const Link&) = delete;
@@ -35,9 +34,11 @@ public:
         return burst - queued_ - looped_;
     }
 
-    [[nodiscard]] bool aim(const Route& route) noexcept { return &route == aimed_ || aim_anew(route); }
+    [[nodiscard]] unsigned aim(const Route& route, std::uint32_t /*qp*/) noexcept {
+        return &route == aimed_ || aim_anew(route) ? burst : 0;
+    }
 
-    [[nodiscard]] std::byte* start_packet() const noexcept { return bth_of(frames_[queued_]); }
+    [[nodiscard]] std::byte* start_packet(std::uint32_t /*bytes*/) const noexcept { return bth_of(frames_[queued_]); }
 
     void send_packet(std::uint32_t bytes) noexcept {
         if (bytes != headers_.sized_for()) [[unlikely]] {
@@ -56,7 +57,6 @@ public:
         looped_ = 0;
     }
 
-    /// Where the memory that the transport has just copied ends. In a long message, the next packet's begins there.
     void touched_until(const std::byte* end) noexcept { upcoming_ = end; }
 
     bool receive() noexcept;

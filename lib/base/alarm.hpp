@@ -23,6 +23,8 @@ public:
         return true;
     }
 
+    [[nodiscard]] Time deadline() const noexcept { return deadline_.load(); }
+
 private:
     std::atomic<Time> deadline_{Time::min()};
 };

@@ -5,31 +5,41 @@
 #include <numaif.h>
 #include <sys/mman.h>
 
+#include <atomic>
+#include <map>
+#include <mutex>
+
 #include "base/failures.hpp"
 #include "base/resident.hpp"
+#include "base/shared_memory.hpp"
 
 namespace rpdk {
 namespace {
 
-constexpr std::size_t hugepage_bytes = std::size_t{2} << 20;
 constexpr std::size_t max_buffer_bytes = std::size_t{1} << 46;
 
-constexpr std::size_t whole_hugepages(std::size_t size) { return (size + hugepage_bytes - 1) & ~(hugepage_bytes - 1); }
+struct Backing {
+    Descriptor file;
+    SharedMemory memory;
+    std::uint64_t serial = 0;
+};
 
-std::byte* map(std::size_t size, int flags) {
-    void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0);
-    return memory == MAP_FAILED ? nullptr : static_cast<std::byte*>(memory);
+struct Backings {
+    std::mutex mutex;
+    std::map<const std::byte*, Backing, std::greater<>> by_start;
+    std::atomic<std::uint64_t> made{0};
+};
+
+/// Never destroyed, so that a static Buffer can be.
+Backings& backings() {
+    static auto* const instance = new Backings;
+    return *instance;
 }
 
-/// Aligned, since the kernel merges ordinary pages only within aligned 2 MiB ranges.
-std::byte* map_mergeable(std::size_t size) {
-    std::byte* const wide = map(size + hugepage_bytes, 0);
-    if (wide == nullptr) { return nullptr; }
-    const std::size_t lead = -reinterpret_cast<std::uintptr_t>(wide) % hugepage_bytes;
-    munmap(wide, lead);
-    munmap(wide + lead + size, hugepage_bytes - lead);
-    madvise(wide + lead, size, MADV_HUGEPAGE);
-    return wide + lead;
+Result<Backing> back(std::size_t size, unsigned flags) {
+    Descriptor file = RPDK_TRY(create_memory_file("rpdk-buffer", size + -size % hugepage_bytes, flags));
+    SharedMemory memory = RPDK_TRY(SharedMemory::map(file));
+    return Backing{std::move(file), std::move(memory)};
 }
 
 /// A preference, not a rule: a full node, or a container that forbids mbind(), still gets memory.
@@ -37,6 +47,12 @@ void prefer_node(MutableBytes memory, int node) {
     bitmask* const nodes = numa_bitmask_setbit(numa_allocate_nodemask(), node);
     mbind(memory.data(), memory.size(), MPOL_PREFERRED, nodes->maskp, nodes->size + 1, 0);
     numa_bitmask_free(nodes);
+}
+
+/// The kernel merges shared pages only on request, and only in ranges that have one. It may decline.
+void merge_pages(MutableBytes memory) {
+    for (std::size_t at = 0; at < memory.size(); at += hugepage_bytes) { memory[at] = std::byte{}; }
+    madvise(memory.data(), memory.size(), MADV_COLLAPSE);
 }
 
 }  // namespace
@@ -47,20 +63,41 @@ Result<Buffer> Buffer::allocate(std::size_t size, int numa_node) {
         return invalid(fmt::format("there is no NUMA node {}", numa_node),
                        fmt::format("give a node from 0 to {}", numa_max_node()));
     }
-    std::byte* const huge = map(whole_hugepages(size), MAP_HUGETLB | MAP_HUGE_2MB);
-    std::byte* const memory = huge != nullptr ? huge : map_mergeable(whole_hugepages(size));
-    if (memory == nullptr) { return system_failure(errno, fmt::format("cannot map {} bytes", size), "ask for less"); }
-
-    Buffer buffer{{memory, size}, huge != nullptr};
-    if (numa_node != local_node) { prefer_node({memory, whole_hugepages(size)}, numa_node); }
-    if (!make_resident(buffer.bytes(), true)) {
+    Result<Backing> huge = back(size, MFD_HUGETLB | MAP_HUGE_2MB);
+    const bool hugepages = huge.has_value();
+    Backing backing = hugepages ? std::move(*huge) : RPDK_TRY(back(size, 0));
+    const MutableBytes memory = backing.memory.bytes();
+    if (numa_node != local_node) { prefer_node(memory, numa_node); }
+    if (!hugepages) { merge_pages(memory); }
+    if (!make_resident(memory.first(size), true)) {
         return fail(std::errc::not_enough_memory, fmt::format("there are not {} bytes free", size), "ask for less");
     }
-    return buffer;
+    const std::lock_guard lock{backings().mutex};
+    backing.serial = ++backings().made;
+    backings().by_start.emplace(memory.data(), std::move(backing));
+    return Buffer{memory.first(size), hugepages};
 }
 
 Buffer::~Buffer() {
-    if (!bytes_.empty()) { munmap(bytes_.data(), whole_hugepages(bytes_.size())); }
+    if (bytes_.empty()) { return; }
+    // Unmapping may be slow, and so follows the unlocking.
+    const auto backing = [this] {
+        const std::lock_guard lock{backings().mutex};
+        return backings().by_start.extract(bytes_.data());
+    }();
 }
+
+std::optional<BufferPlace> find_buffer(const std::byte* start, std::uint64_t length) {
+    const std::lock_guard lock{backings().mutex};
+    const auto found = backings().by_start.lower_bound(start);
+    if (found == backings().by_start.end()) { return std::nullopt; }
+    const Backing& backing = found->second;
+    const std::uint64_t offset = start - found->first;
+    const std::uint64_t size = backing.memory.bytes().size();
+    if (!backing.file || offset >= size || length > size - offset) { return std::nullopt; }
+    return BufferPlace{backing.file.get(), backing.serial, offset};
+}
+
+bool any_buffers() noexcept { return backings().made.load(std::memory_order_relaxed) != 0; }
 
 }  // namespace rpdk

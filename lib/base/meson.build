@@ -1,1 +1,10 @@
-sources += files('buffer.cpp', 'bytes.cpp', 'clock.cpp', 'log.cpp', 'quiescence.cpp', 'resident.cpp')
+sources += files(
+  'buffer.cpp',
+  'bytes.cpp',
+  'clock.cpp',
+  'descriptor.cpp',
+  'log.cpp',
+  'quiescence.cpp',
+  'resident.cpp',
+  'shared_memory.cpp',
+)

@@ -46,6 +46,9 @@ public:
 
     void clear() noexcept { head_ = tail_; }
 
+    /// Forgets the entries from this index on.
+    void truncate(std::uint32_t index) noexcept { tail_ = index; }
+
     /// Keeps the entries, which must fit.
     void resize(std::uint32_t capacity) {
         Ring resized{capacity, stride_ - sizeof(Entry)};

@@ -47,6 +47,14 @@ public:
         }
     }
 
+    /// When advance() next has a timer to fire. It looks at every slot, so it is for the way to sleep.
+    [[nodiscard]] Time next_due() const noexcept {
+        for (std::int64_t tick = tick_ + 1; tick < tick_ + slot_count; ++tick) {
+            if (!slots_[tick % slot_count].empty()) { return Time{Duration{tick << tick_shift}}; }
+        }
+        return never;
+    }
+
 private:
     static constexpr std::int64_t slot_count = 1024;
     static constexpr unsigned tick_shift = 13;  // A tick is 8 µs, and a lap 8 ms.

@@ -27,19 +27,19 @@ Result<CommandLine> CommandLine::split(std::span<const std::string> words) {
     return line;
 }
 
+bool CommandLine::gives(std::string_view option) const {
+    return std::any_of(eal.begin() + 1, eal.end(), [&](const std::string& word) { return word.starts_with(option); });
+}
+
 bool CommandLine::choose_memory(bool hugepages_are_free) {
-    const auto given = [&](std::string_view option) {
-        return std::any_of(eal.begin() + 1, eal.end(),
-                           [&](const std::string& word) { return word.starts_with(option); });
-    };
-    if (!given("--no-huge")) {
-        if (hugepages_are_free || given("--huge") || given("--socket-mem") || given("--proc-type")) { return false; }
+    if (!gives("--no-huge")) {
+        if (hugepages_are_free || gives("--huge") || gives("--socket-mem") || gives("--proc-type")) { return false; }
         eal.insert(eal.begin() + 1, {"--no-huge", "--in-memory"});
     }
     // --no-huge refuses --in-memory; --no-shconf keeps its point, that processes do not collide.
-    if (std::erase(eal, "--in-memory") != 0 && !given("--no-shconf")) { eal.insert(eal.begin() + 1, "--no-shconf"); }
+    if (std::erase(eal, "--in-memory") != 0 && !gives("--no-shconf")) { eal.insert(eal.begin() + 1, "--no-shconf"); }
     // Only what is touched becomes resident.
-    if (!given("-m")) { eal.insert(eal.begin() + 1, {"-m", "1024"}); }
+    if (!gives("-m")) { eal.insert(eal.begin() + 1, {"-m", "1024"}); }
     return true;
 }
 

@@ -16,6 +16,9 @@ struct CommandLine {
 
     static Result<CommandLine> split(std::span<const std::string> words);
 
+    /// Whether an EAL argument starts so.
+    [[nodiscard]] bool gives(std::string_view option) const;
+
     /// Sets the EAL up for ordinary pages if the user asks for them, or asks for nothing and has no hugepages.
     /// Returns whether it has.
     bool choose_memory(bool hugepages_are_free);

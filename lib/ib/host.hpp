@@ -37,12 +37,15 @@ struct Settings {
 
 enum class Aim : std::uint8_t { ready, wait, invalid };
 
+enum class Direct : std::uint8_t { declined, wait, begun, done };
+
 /// All that the transport asks of the world around one QP. It owns no queue, memory, wire or clock, so one copy
 /// serves software drivers and device models alike. Nothing here may call back into the transport.
 // clang-format off
 template <class H>
 concept Host = requires(H& host, const SendWqe& wqe, ibv_wc& completion, std::uint32_t number, void (*visit)(MutableBytes)) {
     { H::psn_bits } -> std::convertible_to<unsigned>;
+    { H::min_probe } -> std::convertible_to<Duration>;
     { host.settings() } -> std::convertible_to<const Settings&>;
     { host.now() } -> std::same_as<Time>;
     host.count(Counter{});
@@ -67,8 +70,12 @@ concept Host = requires(H& host, const SendWqe& wqe, ibv_wc& completion, std::ui
 
     // Room for one packet from its BTH on, and the call that sends it. A datagram is aimed first.
     { host.aim(wqe.destination) } -> std::same_as<Aim>;
-    { host.start_packet() } -> std::same_as<std::byte*>;
+    { host.start_packet(/*bytes=*/number) } -> std::same_as<std::byte*>;
     host.send_packet(/*bytes=*/number);
+
+    // A host that shares memory with its peer may carry out a WRITE, a READ or an atomic without packets. It does so
+    // only if `is_oldest`, since it must not overtake them.
+    { host.copy_directly(wqe, /*is_oldest=*/true) } -> std::same_as<Direct>;
 
     // The most packets that this QP may have in flight just now.
     { host.window_share() } -> std::same_as<std::uint32_t>;

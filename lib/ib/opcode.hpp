@@ -116,4 +116,7 @@ inline constexpr std::array<OpcodeInfo, 256> opcode_info = detail::describe_opco
 /// The most that stands between the network header and a payload.
 inline constexpr std::size_t max_payload_header = opcode_info[write_only_immediate].header_bytes;
 
+/// The longest headers of any packet.
+inline constexpr std::size_t max_header = opcode_info[compare_swap].header_bytes;
+
 }  // namespace rpdk::ib

@@ -13,11 +13,16 @@ class Packet {
 public:
     /// Makes this a view of `bytes`, which run from the BTH to the end of the padding and must not change meanwhile.
     /// If it returns false the packet is malformed, and this must not be used.
-    [[nodiscard]] bool assign(Bytes bytes) noexcept {
+    [[nodiscard]] bool assign(Bytes bytes) noexcept { return assign(bytes, bytes.data()); }
+
+    /// The same for bytes that their sender can still change. All but the payload is read from `headers`, a private
+    /// copy of the first max_header bytes.
+    [[nodiscard]] bool assign(Bytes bytes, const std::byte* headers) noexcept {
         if (bytes.size() < sizeof(Bth) || bytes.size() % 4 != 0) { return false; }
-        const std::uint32_t first = load<Be32>(bytes.data());
+        const std::uint32_t first = load<Be32>(headers);
         const OpcodeInfo& info = opcode_info[Bth::opcode.get(first)];
         const std::size_t overhead = info.header_bytes + Bth::pad.get(first);
+        headers_ = headers;
         bytes_ = bytes.data();
         first_ = first;
         payload_bytes_ = static_cast<std::uint32_t>(bytes.size() - overhead);
@@ -50,20 +55,22 @@ public:
     /// The header after the BTH, which the opcode must have: a Reth, AtomicEth, Deth or Aeth.
     template <class Header>
     [[nodiscard]] const Header& extension() const noexcept {
-        return view<Header>(bytes_ + sizeof(Bth));
+        return view<Header>(headers_ + sizeof(Bth));
     }
 
     /// The immediate, or the key to invalidate, in network byte order.
-    [[nodiscard]] std::uint32_t immediate() const noexcept { return load<std::uint32_t>(payload().data() - 4); }
+    [[nodiscard]] std::uint32_t immediate() const noexcept { return load<std::uint32_t>(headers_end() - 4); }
 
     /// What an atomic found in memory.
-    [[nodiscard]] std::uint64_t original_value() const noexcept { return load<Be64>(payload().data() - 8); }
+    [[nodiscard]] std::uint64_t original_value() const noexcept { return load<Be64>(headers_end() - 8); }
 
     [[nodiscard]] Bytes payload() const noexcept { return {bytes_ + info_.header_bytes, payload_bytes_}; }
 
 private:
-    [[nodiscard]] const Bth& bth() const noexcept { return view<Bth>(bytes_); }
+    [[nodiscard]] const Bth& bth() const noexcept { return view<Bth>(headers_); }
+    [[nodiscard]] const std::byte* headers_end() const noexcept { return headers_ + info_.header_bytes; }
 
+    const std::byte* headers_;
     const std::byte* bytes_;
     std::uint32_t first_;
     std::uint32_t payload_bytes_;
@@ -73,6 +80,7 @@ private:
 /// What the layers under the transport know of a packet.
 struct Origin {
     Bytes network_header{};  ///< A GRH, an IPv6 header or an IPv4 header; empty within an InfiniBand subnet.
+    std::uint16_t source_lid = 0;
     std::uint8_t service_level = 0;
     bool congested = false;  ///< A switch has marked it.
 };

@@ -60,4 +60,19 @@ inline void place_end_last(MutableBytes to, const std::byte* from) noexcept {
     }
 }
 
+/// A region's addressing may hide that its memory is misaligned, or split.
+[[nodiscard]] inline bool suits_atomics(MutableBytes word) noexcept {
+    return word.size() == 8 && reinterpret_cast<std::uintptr_t>(word.data()) % 8 == 0;
+}
+
+// The two atomics return what they found.
+inline std::uint64_t add_to(MutableBytes word, std::uint64_t addend) noexcept {
+    return std::atomic_ref{*reinterpret_cast<std::uint64_t*>(word.data())}.fetch_add(addend);
+}
+
+inline std::uint64_t swap_if(MutableBytes word, std::uint64_t expected, std::uint64_t replacement) noexcept {
+    std::atomic_ref{*reinterpret_cast<std::uint64_t*>(word.data())}.compare_exchange_strong(expected, replacement);
+    return expected;
+}
+
 }  // namespace rpdk::ib

@@ -36,7 +36,10 @@ public:
         while (sent < budget && next_.wqe != end) {
             const SendWqe& wqe = host.sends()[next_.wqe];
             if (wqe.has(IBV_SEND_FENCE) && next_.wqe == started_ && reads_in_flight_ != 0) [[unlikely]] { break; }
-            if (carries_data(wqe.opcode)) [[likely]] {
+            if (const Direct direct = copy_directly(host, wqe); direct != Direct::declined) {
+                if (direct == Direct::wait) { break; }
+                ++sent;
+            } else if (carries_data(wqe.opcode)) [[likely]] {
                 // Two calls, so that the compiler can leave out of the first what a single packet does not need.
                 const std::uint32_t mtu = host.settings().mtu;
                 if (!(wqe.length <= mtu ? send_data(host, wqe, {0, wqe.length, true}, window)
@@ -51,7 +54,7 @@ public:
                 break;
             }
         }
-        if (sent != 0 && !timer_.running()) { timer_.start(host.now(), host.settings().ack_timeout); }
+        if (!timer_.running() && sent != 0 && in_flight()) { timer_.start(host.now(), host.settings().ack_timeout); }
         return sent;
     }
 
@@ -155,6 +158,18 @@ private:
         end_of_part(reads_in_flight_++) = next_.psn + packets;
         note_sent(host, {next_.offset, size, next_.offset + size == wqe.length}, packets, true);
         return true;
+    }
+
+    /// A request that is carried out so takes no PSN.
+    Direct copy_directly(H& host, const SendWqe& wqe) noexcept {
+        if (next_.offset != 0 || next_.psn != frontier_) { return Direct::declined; }
+        const Direct direct = host.copy_directly(wqe, next_.wqe == oldest_.wqe);
+        if (direct >= Direct::begun) { started_ = next_.wqe + 1; }
+        if (direct == Direct::done) {
+            oldest_.wqe = ++next_.wqe;
+            host.complete_send(IBV_WC_SUCCESS);
+        }
+        return direct;
     }
 
     bool run_local(H& host, const SendWqe& wqe) noexcept {
@@ -322,7 +337,7 @@ private:
     Sequence frontier_;          ///< The first PSN never sent,
     std::uint32_t started_ = 0;  ///< and the first request never started.
     CongestionWindow window_;
-    RetryTimer timer_;
+    RetryTimer timer_{H::min_probe};
     Time resume_at_ = never;  ///< Set while the receiver is not ready.
     Time timed_at_ = never;   ///< When timed_psn_ was sent, if a round trip is being measured.
     Sequence timed_psn_;

@@ -159,15 +159,9 @@ private:
         if (request.address % 8 != 0) { return Verdict::bad_operand; }
         Verdict verdict = Verdict::bad_operand;
         const auto execute = [&](MutableBytes word) {
-            // A region's addressing may hide that its memory is misaligned.
-            if (word.size() != 8 || reinterpret_cast<std::uintptr_t>(word.data()) % 8 != 0) { return; }
-            const std::atomic_ref target{*reinterpret_cast<std::uint64_t*>(word.data())};
-            if (packet.opcode() == fetch_add) {
-                fresh.address_or_value = target.fetch_add(request.swap_or_add);
-            } else {
-                fresh.address_or_value = request.compare;
-                target.compare_exchange_strong(fresh.address_or_value, request.swap_or_add);
-            }
+            if (!suits_atomics(word)) { return; }
+            fresh.address_or_value = packet.opcode() == fetch_add ? add_to(word, request.swap_or_add)
+                                                                  : swap_if(word, request.compare, request.swap_or_add);
             verdict = Verdict::accepted;
         };
         return host.access(KeyUser::qp, request.key, request.address, 8, IBV_ACCESS_REMOTE_ATOMIC, execute)
@@ -249,7 +243,7 @@ private:
                             .qp = settings.peer_qp,
                             .psn = oldest.psn.wire(),
                             .payload_bytes = std::min(oldest.remaining, settings.mtu)};
-        std::byte* at = bth.write(host.start_packet());
+        std::byte* at = bth.write(host.start_packet(bth.packet_bytes()));
         if (opcode_info[bth.opcode].has(OpcodeInfo::aeth)) { at = store(at, ack); }
         if (bth.payload_bytes != 0 &&
             !host.access(KeyUser::qp, oldest.key, oldest.address_or_value, bth.payload_bytes, IBV_ACCESS_REMOTE_READ,

@@ -26,6 +26,8 @@ class RetryTimer {
 public:
     enum class Expiry : std::uint8_t { none, probe, timeout };
 
+    explicit RetryTimer(Duration min_probe) noexcept : min_probe_{min_probe} {}
+
     [[nodiscard]] Time deadline() const noexcept { return std::min(probe_at_, timeout_at_); }
     [[nodiscard]] bool running() const noexcept { return probe_at_ != never; }
 
@@ -58,12 +60,12 @@ public:
 
 private:
     static constexpr std::uint8_t max_backoff = 16;
-    static constexpr Duration min_probe = std::chrono::microseconds{100};
+
     static constexpr Duration max_probe = std::chrono::milliseconds{100};
 
     /// Backing off stops at a fraction of the timeout, so that heavy loss gets many tries for each retry.
     [[nodiscard]] Duration probe_interval(unsigned exponent) const noexcept {
-        const Duration expected = std::max(2 * smoothed_ + 4 * variation_, min_probe);
+        const Duration expected = std::max(2 * smoothed_ + 4 * variation_, min_probe_);
         const Duration ceiling = exponent == 0 ? max_probe : std::min(timeout_of(exponent) / 8, max_probe);
         return std::max(expected, std::min(std::min(expected, ceiling) * (1 << backoff_), ceiling));
     }
@@ -72,6 +74,7 @@ private:
     Time timeout_at_ = never;
     Duration smoothed_{};
     Duration variation_{};
+    Duration min_probe_;
     std::uint8_t backoff_ = 0;
 };
 

@@ -50,7 +50,7 @@ inline bool send_segment(H& host, const SendWqe& wqe, const Segment& segment, st
                         .ack_request = ack_request};
     const OpcodeInfo info = opcode_info[bth.opcode];
 
-    std::byte* at = bth.write(host.start_packet());
+    std::byte* at = bth.write(host.start_packet(bth.packet_bytes()));
     if constexpr (S == Service::ud) {
         // A Q_Key with its top bit set stands for the QP's own (10.2.5).
         at = store(at, Deth{wqe.destination.qkey >> 31 != 0 ? settings.qkey : wqe.destination.qkey, settings.qp});
@@ -74,7 +74,7 @@ inline void send_headers(H& host, std::uint8_t opcode, std::uint32_t psn, bool a
                         .psn = psn,
                         .ack_request = ack_request,
                         .cnp = opcode == cnp_opcode};
-    std::byte* at = bth.write(host.start_packet());
+    std::byte* at = bth.write(host.start_packet(bth.packet_bytes()));
     ((at = store(at, headers)), ...);
     host.send_packet(bth.packet_bytes());
 }

@@ -115,6 +115,7 @@ void receive_datagram(H& host, const Packet& packet, const Origin& origin) noexc
     ibv_wc completion = receive_completion(packet, length);
     completion.wc_flags |= origin.network_header.empty() ? 0 : IBV_WC_GRH;
     completion.src_qp = Bth::qp.get(deth.source);
+    completion.slid = origin.source_lid;
     completion.sl = origin.service_level;
     host.complete_receive(completion, packet.solicited());
 }

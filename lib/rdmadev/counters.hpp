@@ -11,6 +11,7 @@ namespace rpdk {
 #define RPDK_COUNTERS(X)        \
     X(rx_packets)               \
     X(tx_packets)               \
+    X(direct_copies)            \
     X(rx_drop_not_ours)         \
     X(rx_drop_malformed)        \
     X(rx_drop_icrc)             \

@@ -3,6 +3,7 @@
 #include "base/failures.hpp"
 #include "rdmadev/access.hpp"
 #include "rdmadev/paths.hpp"
+#include "rdmadev/registry.hpp"
 
 namespace rpdk {
 
@@ -41,6 +42,12 @@ Result<CompletionQueue> Worker::create_cq(std::uint32_t depth, void* context) co
     RPDK_TRY(check_range("the CQ's depth", depth, 1, worker.device.info.attributes.max_cqe));
     return Access::adopt<CompletionQueue>(worker.create_cq(depth, context), {object_});
 }
+
+Time Worker::doze() const noexcept { return driver_of(*this).doze(); }
+
+int Worker::descriptor() const noexcept { return driver_of(*this).descriptor(); }
+
+Result<Device> Device::open(std::string_view specification) { return open_device(specification, 1, nullptr); }
 
 const DeviceInfo& Device::info() const noexcept { return object_->info; }
 
@@ -99,6 +106,8 @@ Result<MadAgent> Device::open_mad_agent(std::uint8_t port, std::uint8_t manageme
 }
 
 std::optional<Event> Device::next_event() const { return object_->events.next(); }
+
+bool Device::has_events() const noexcept { return object_->events.any(); }
 
 std::vector<CounterValue> Device::counters() const {
     std::vector<CounterValue> values;

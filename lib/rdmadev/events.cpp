@@ -18,6 +18,7 @@ void EventSource::raise(ibv_event_type type) noexcept {
 }
 
 void EventQueue::collect() noexcept {
+    collected_ = true;
     EventSource* oldest = nullptr;
     for (EventSource* source = raised_.exchange(nullptr); source != nullptr;) {
         oldest = std::exchange(source, std::exchange(source->raised_before_, oldest));
@@ -28,6 +29,7 @@ void EventQueue::collect() noexcept {
 std::optional<Event> EventQueue::next() {
     const std::lock_guard lock{mutex_};
     if (waiting_.empty()) { collect(); }
+    collected_ = !waiting_.empty();
     if (waiting_.empty()) { return std::nullopt; }
 
     EventSource& source = waiting_.front();

@@ -44,12 +44,17 @@ class EventQueue {
 public:
     std::optional<Event> next();
 
+    [[nodiscard]] bool any() const noexcept {
+        return raised_.load(std::memory_order_acquire) != nullptr || collected_.load(std::memory_order_relaxed);
+    }
+
 private:
     friend class EventSource;
 
     void collect() noexcept;
 
     std::atomic<EventSource*> raised_{nullptr};  ///< A stack, newest first, that workers push on.
+    std::atomic<bool> collected_{false};         ///< Set while `waiting_` may have entries.
     std::mutex mutex_;
     List<EventSource> waiting_;
 };

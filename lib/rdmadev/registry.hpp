@@ -19,10 +19,15 @@ public:
     /// `lcores` is how many workers the device should have unless its arguments say otherwise.
     using Open = driver::Created<driver::Device> (*)(const DeviceArguments& arguments, unsigned lcores);
 
-    DriverRegistration(std::string_view name, Open open);
+    enum class Needs : std::uint8_t { nothing, eal };
+
+    DriverRegistration(std::string_view name, Open open, Needs needs);
 };
 
-/// Opens the device that `specification` names. It keeps `environment` alive.
+/// Whether the driver that `specification` names runs only where DPDK's EAL does.
+[[nodiscard]] bool needs_eal(std::string_view specification);
+
+/// Opens the device that `specification` names. It keeps `environment` alive, which is the EAL or null.
 Result<Device> open_device(std::string_view specification, unsigned lcores, std::shared_ptr<const void> environment);
 
 }  // namespace rpdk

@@ -75,6 +75,7 @@ public:
     /// The index after the newest request that the device may start.
     [[nodiscard]] std::uint32_t submitted() const noexcept { return submitted_; }
     void submit() noexcept { submitted_ = tail(); }
+    void discard() noexcept { truncate(submitted_); }
 
     /// `entries` are the request's.
     void push(const SendRequest& request, std::span<const ibv_sge> entries) noexcept {

@@ -23,7 +23,7 @@ struct Arrival {
 };
 
 template <unsigned PsnBits>
-class Link {
+class Link : public LinkDefaults {
 public:
     using Route = SimRoute;
     static constexpr unsigned psn_bits = PsnBits;
@@ -33,8 +33,8 @@ public:
 
     [[nodiscard]] Time now() const noexcept { return network_.now(); }
     [[nodiscard]] unsigned room() const noexcept { return burst - sent_; }
-    [[nodiscard]] bool aim(const Route& route) noexcept { return peer_ = route.peer, true; }
-    [[nodiscard]] std::byte* start_packet() noexcept { return buffer_.data(); }
+    [[nodiscard]] unsigned aim(const Route& route, std::uint32_t /*qp*/) noexcept { return peer_ = route.peer, burst; }
+    [[nodiscard]] std::byte* start_packet(std::uint32_t /*bytes*/) noexcept { return buffer_.data(); }
 
     void send_packet(std::uint32_t bytes) noexcept {
         ++sent_;
@@ -42,7 +42,6 @@ public:
     }
 
     void flush(Time /*now*/) noexcept { sent_ = 0; }
-    void touched_until(const std::byte* /*end*/) noexcept {}
     void after_turn(Time /*now*/) noexcept {}
 
     bool receive() noexcept {

@@ -13,6 +13,9 @@ inline constexpr int local_node = -1;
 
 /// Zeroed, resident memory on one NUMA node: reserved hugepages if enough are free, else ordinary pages that the
 /// kernel is asked to merge into huge ones. It is taken in units of 2 MiB, so allocate arenas, not messages.
+///
+/// It is shared memory, with a file descriptor of its own. A peer on `shm` that has the key of a region in it copies
+/// to and from it directly, and a forked child shares it rather than getting a copy.
 class Buffer {
 public:
     static Result<Buffer> allocate(std::size_t size, int numa_node = local_node);

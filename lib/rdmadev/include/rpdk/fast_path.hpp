@@ -11,7 +11,7 @@ namespace rpdk::fast_path {
 
 class Worker {
 public:
-    virtual void poll() noexcept = 0;
+    virtual bool poll() noexcept = 0;
 
 protected:
     ~Worker() = default;
@@ -40,6 +40,7 @@ public:
     virtual PostStatus enqueue_bind(const BindRequest& request) noexcept = 0;
     virtual PostStatus enqueue_fast_register(const FastRegisterRequest& request) noexcept = 0;
     virtual void submit() noexcept = 0;
+    virtual void discard() noexcept = 0;
 
 protected:
     ~Qp() = default;

@@ -96,6 +96,9 @@ public:
     /// Starts all that was enqueued, with one doorbell or one burst.
     void submit() noexcept { object_->submit(); }
 
+    /// Forgets all that was enqueued since the last submit(), unless the QP has failed and flushed it.
+    void discard() noexcept { object_->discard(); }
+
     PostStatus post(const SendRequest& request) noexcept {
         const PostStatus status = enqueue(request);
         submit();
