@@ -51,6 +51,7 @@ rpdk_internal_dep = declare_dependency(
   dependencies: [rpdk_dep, library_dependencies],
 )
 
+subdir('lib/verbs')
 subdir('apps')
 if get_option('tests')
   subdir('tests')

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <rpdk/device.hpp>
+
+// Programs written for InfiniBand, such as qperf, exchange only LIDs, and RoCE has none. So a port whose first GID is
+// an IPv4 address shows its low 16 bits as a LID, and a LID leads to the address that differs from ours only in those.
+namespace rpdk::verbs {
+
+/// Zero if the port's first GID is not IPv4.
+[[nodiscard]] std::uint16_t lid_from_address(const Device& device, std::uint8_t port);
+
+/// Gives a GRH to a path that has only such a LID. Any other comes back as it is.
+[[nodiscard]] ibv_ah_attr with_address_from_lid(const Device& device, ibv_ah_attr path);
+
+}  // namespace rpdk::verbs
