@@ -234,6 +234,7 @@ driver::Created<driver::Connection> ManagementService::connect(const driver::Con
     Session draft;
     draft.space = space;
     draft.patient = options.patient;
+    draft.grace_until = Clock::now() + std::min(options.grace, options.timeout / 2);
     draft.local = location.local;
     draft.peer = peer;
     draft.terms = {location.path, manager_.mtu(), options.retry_count, options.ack_timeout};

@@ -132,6 +132,13 @@ Result<Location> ManagementService::locate(const Endpoint& peer, ServiceSpace sp
     return location;
 }
 
+void ManagementService::relocate(Session& session) {
+    if (const Result<Locator::Location> found = locator_.locate(session.space, session.peer)) {
+        session.terms.path.dlid = found->path.dlid;
+        session.terms.path.grh.dgid = found->path.grh.dgid;
+    }
+}
+
 driver::Created<driver::Reservation> ManagementService::reserve(const Endpoint& local, ServiceSpace space) {
     if (local.port != 0) { return reserve_exactly(local, space); }
     for (int tries_left = 256;; --tries_left) {

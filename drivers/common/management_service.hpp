@@ -62,6 +62,7 @@ private:
     void send(const Mad& mad) override;
     Admission admit(ib::cm::Session& session) override;
     void changed(ib::cm::Session& session) override;
+    void relocate(ib::cm::Session& session) override;
 
     driver::Created<driver::Reservation> reserve_exactly(const Endpoint& local, ServiceSpace space);
 

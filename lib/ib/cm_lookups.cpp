@@ -43,6 +43,7 @@ void ConnectionManager::take_lookup_reply(const Mad& mad, Time now) {
     Session& session = found->second;
     if (session.state != State::request_sent) { return counters_.add(Counter::rx_duplicates); }
 
+    if (reply.status == LookupStatus::no_service && excuses_absence(session, now)) { return; }
     read_lookup_reply(reply, session);
     if (reply.status != LookupStatus::found) {
         const Reason reason = reply.status == LookupStatus::no_service ? Reason::invalid_service : Reason::consumer;

@@ -181,13 +181,13 @@ void ConnectionManager::take_rejection(const Mad& mad, Time now) {
     if (session == nullptr || session->state == State::closed) { return; }
 
     const auto reason = static_cast<Reason>(+message.reason);
+    if (reason == Reason::invalid_service && excuses_absence(*session, now)) { return; }
     if (reason == Reason::invalid_mtu && session->state == State::request_sent) {
         if (header_of(mad).transaction != session->transaction_) { return counters_.add(Counter::rx_duplicates); }
         // The peer's link carries less than ours, so ask again for less.
         if (session->terms.mtu > IBV_MTU_256) {
             session->terms.mtu = static_cast<ibv_mtu>(session->terms.mtu - 1);
-            ++session->transaction_;
-            return send(*session, write_request(*session, port_, decode<Request>(session->last_sent_).data));
+            return send_new_request(*session);
         }
     }
     if (!session->was_established) { session->private_data.assign(message.data.begin(), message.data.end()); }
@@ -273,7 +273,12 @@ void ConnectionManager::expire(Session& session, Time now) {
     }
     if (now < session.give_up_at_) {
         counters_.add(Counter::retry_connection_message);
-        observer_.send(session.last_sent_);
+        if (std::exchange(session.unheard_, false) && session.state == State::request_sent) {
+            observer_.relocate(session);
+            send_new_request(session);
+        } else {
+            observer_.send(session.last_sent_);
+        }
         session.interval_ = std::min(2 * session.interval_, slowest_resend);
         return set_timer(session, std::min(now + session.interval_, session.give_up_at_));
     }
@@ -322,6 +327,19 @@ template <class Message>
 void ConnectionManager::answer(const Mad& mad, Ids ids, Message message) {
     message.ids = {ids.remote, ids.local};
     observer_.send(encode(mad.path, header_of(mad).transaction, message));
+}
+
+/// With the private data of the last, and the terms as they are now.
+void ConnectionManager::send_new_request(Session& session) {
+    if (session.space == ServiceSpace::datagram) {
+        return transmit(session, decode<LookupRequest>(session.last_sent_));
+    }
+    ++session.transaction_;
+    send(session, write_request(session, port_, decode<Request>(session.last_sent_).data));
+}
+
+bool ConnectionManager::excuses_absence(Session& session, Time now) noexcept {
+    return session.unheard_ = session.state == State::request_sent && now < session.grace_until;
 }
 
 void ConnectionManager::keep_sending(Session& session, State state, Duration timeout, Time now) {

@@ -42,6 +42,7 @@ struct Session {
     State state = State::closed;
     bool patient = false;  ///< It will grant a slow peer more time, which it does once.
     bool time_wait = false;
+    Time grace_until{};  ///< Before this, a request that finds no listener is sent again.
     bool was_established = false;
     Error error{};  ///< Why it closed without that.
     std::uint16_t reject_reason = 0;
@@ -59,6 +60,7 @@ private:
     Ids ids_{};
     std::uint64_t transaction_ = 0;
     bool passive_ = false;
+    bool unheard_ = false;  ///< The last request found no listener.
     Mad last_sent_{};
     Duration interval_{};
     Time give_up_at_ = never;
@@ -85,6 +87,9 @@ public:
 
         /// The peer or a timer has changed the state of a session that has an owner.
         virtual void changed(Session& session) = 0;
+
+        /// A request is about to be sent again. A listener that has come meanwhile may lie on another path.
+        virtual void relocate(Session& session) = 0;
 
     protected:
         ~Observer() = default;
@@ -153,6 +158,8 @@ private:
     void send(Session& session, Message message);
     template <class Message>
     void answer(const Mad& mad, Ids ids, Message message);
+    void send_new_request(Session& session);
+    static bool excuses_absence(Session& session, Time now) noexcept;
     void keep_sending(Session& session, State state, Duration timeout, Time now);
     void send_rejection(Session& session, Reason reason, Bytes data);
     void establish(Session& session);

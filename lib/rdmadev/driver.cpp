@@ -44,11 +44,8 @@ Result<> Qp::modify(const ibv_qp_attr& change, unsigned mask) {
 }
 
 Result<> Qp::initialize(std::uint8_t port) {
-    ibv_qp_attr change{};
-    change.qp_state = IBV_QPS_INIT;
-    change.port_num = port;
-    change.qp_access_flags = access_remote;
-    return modify(change, IBV_QP_STATE | IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS);
+    const QpChange change = QpChange::to_init(port);
+    return modify(change.attributes, change.mask);
 }
 
 void Qp::set_state(ibv_qp_state state) noexcept {

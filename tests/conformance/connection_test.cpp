@@ -377,6 +377,24 @@ TEST_F(Listeners, MayComeToAPortThatWasReserved) {
     EXPECT_TRUE(far.device.reserve(place)) << "connections do not hold the port";
 }
 
+TEST_F(Listeners, MayComeLateToAClientThatGivesGrace) {
+    const Endpoint place = listener.local();
+    listener.reset();
+    near.options = {.timeout = patience, .grace = 15ms};
+    dial(place);
+    EXPECT_EQ(await_failure(), std::errc::connection_refused);
+
+    near.options.grace = patience;
+    dial(place);
+    settle();
+    listener = must(far.device.listen(place));
+    far.open();
+    far.connection = await_request(listener);
+    must(far.connection.accept(far.qp));
+    near.await_state(established);
+    deliver(near, far);
+}
+
 TEST_F(Listeners, HoldTheirPortUntilDestroyed) {
     const Endpoint taken = listener.local();
     EXPECT_TRUE(refused(far.device.listen(taken), std::errc::address_in_use));

@@ -31,6 +31,7 @@ struct Side final : ConnectionManager::Observer {
         return ConnectionManager::Admission::admitted;
     }
     void changed(Session& /*session*/) override {}
+    void relocate(Session& /*session*/) override {}
 
     std::uint16_t lid = 0;  ///< If it has one, its messages arrive without a GRH.
     IpAddress address;

@@ -14,17 +14,25 @@ constexpr int max_backlog = 1024;
 constexpr Duration silence_timeout = 10s;
 constexpr int rejected_by_consumer = 28;
 
+/// Programs such as perftest start to listen and to connect at the same moment, and rely on a kernel's slower client.
+constexpr Duration listener_grace = 1s;
+
+constexpr std::uint8_t most_retries = 7;
+constexpr rdma_conn_param default_parameters = [] {
+    rdma_conn_param parameters{};
+    parameters.responder_resources = RDMA_MAX_RESP_RES;
+    parameters.initiator_depth = RDMA_MAX_INIT_DEPTH;
+    parameters.retry_count = parameters.rnr_retry_count = most_retries;
+    return parameters;
+}();
+
 std::span<const std::byte> bytes_at(const void* data, std::uint8_t length) {
     return {static_cast<const std::byte*>(data), data != nullptr ? length : 0U};
 }
 
 /// What is too large is clamped: the depths by the device, which suits RDMA_MAX_RESP_RES and RDMA_MAX_INIT_DEPTH.
 ConnectionOptions options_from(Id& id, const rdma_conn_param* given) {
-    constexpr std::uint8_t most_retries = 7;
-    const rdma_conn_param asked =
-        given != nullptr
-            ? *given
-            : rdma_conn_param{nullptr, 0, RDMA_MAX_RESP_RES, RDMA_MAX_INIT_DEPTH, 0, most_retries, most_retries, 0, 0};
+    const rdma_conn_param& asked = given != nullptr ? *given : default_parameters;
     return {.private_data = bytes_at(asked.private_data, asked.private_data_len),
             .responder_resources = asked.responder_resources,
             .initiator_depth = asked.initiator_depth,
@@ -33,6 +41,7 @@ ConnectionOptions options_from(Id& id, const rdma_conn_param* given) {
             .ack_timeout = id.ack_timeout.value_or(ConnectionOptions{}.ack_timeout),
             .traffic_class = id.traffic_class,
             .timeout = silence_timeout,
+            .grace = listener_grace,
             .patient = true,
             .context = static_cast<Subscriber*>(&id)};
 }
@@ -134,6 +143,11 @@ Result<> Id::take_request(Notice& request) {
 }
 
 void Id::take_response(Notice& response) {
+    {
+        // The listener may have come since the address was resolved.
+        const Engine::Turn turn{adapter->engine};
+        show_path(connection.terms().path, connection.terms().mtu);
+    }
     if (qp == nullptr) { return; }
     response.status = -status_of("rdma_connect", [&] {
         return make_ready(*this, options_from(*this, nullptr)).and_then([&] { return establish(*this); });
@@ -203,8 +217,6 @@ int rdma_connect(rdma_cm_id* id, rdma_conn_param* conn_param) {
                                                       : name_of_qp(self, conn_param).and_then([&](const QpName& qp) {
                                                             return device.connect(qp, peer, options);
                                                         }));
-        // The listener may have come since the address was resolved.
-        self.show_path(self.connection.terms().path, self.connection.terms().mtu);
         self.stage = Stage::connecting;
         return Outcome::event_follows;
     });

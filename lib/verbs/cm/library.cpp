@@ -108,7 +108,7 @@ int call_on(std::string_view call, rdma_cm_id* id, const std::function<Result<Ou
     std::shared_ptr<Channel> awaited;
     const int sign = sign_of(call, [&]() -> Result<> {
         const auto unknown = [] {
-            return invalid("the id is not one of this process's", "a forked child must create its own");
+            return invalid("the id has been destroyed, or is that of the process that this one was forked from");
         };
         Library* const library = Library::current();
         if (library == nullptr) { return unknown(); }

@@ -82,6 +82,7 @@ struct ConnectionOptions {
     Endpoint local{};  ///< Where to connect from. The device chooses what is left unspecified.
 
     Duration timeout = std::chrono::seconds{5};  ///< How long a silent peer is asked to connect.
+    Duration grace{};                            ///< The same while nothing listens, up to half the timeout.
     bool patient = false;     ///< A peer that has the request, and asks for time to answer it, gets 69 s.
     void* context = nullptr;  ///< Comes back in its events.
 };
