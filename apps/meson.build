@@ -13,3 +13,5 @@ rpdk_perf = executable(
   dependencies: [rpdk_dep, fmt, dependency('CLI11'), dependency('nlohmann_json')],
   install: true,
 )
+
+subdir('run')

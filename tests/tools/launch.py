@@ -69,11 +69,19 @@ class Process(contextlib.AbstractContextManager):
                 raise Failed(f"it never printed {text!r}: {self}")
             time.sleep(0.005)
 
-    def await_exit(self, status=0, timeout=PATIENCE):
+    def _status_within(self, timeout):
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._child.wait(timeout)
-        if self._child.returncode != status:
+            return self._child.wait(timeout)
+
+    def await_exit(self, status=0, timeout=PATIENCE):
+        if self._status_within(timeout) != status:
             raise Failed(f"it should have ended with status {status}: {self}")
+        return self
+
+    def await_failure(self, timeout=PATIENCE):
+        """For a program that promises no particular status. A crash does not count."""
+        if (self._status_within(timeout) or 0) <= 0:
+            raise Failed(f"it should have failed: {self}")
         return self
 
 
@@ -92,11 +100,21 @@ class End:
         return Process([*self.enter, program, "--lcores", f"0@{self.cpu}", "--in-memory", "--no-pci", "--no-telemetry",
                         "--vdev", self.port, *eal, "--", *arguments], **popen)
 
+    def device_arguments(self, roce):
+        device = f"rdma_roce0,port={self.port.split(',')[0]},ip={self.ipv4}/24,ip={self.ipv6}/64,mtu={self.mtu}{roce}"
+        return ["--vdev", device]
+
     def start_perf(self, program, arguments, roce="", **popen):
         """`roce` is more arguments for the device, each after a comma."""
-        device = f"rdma_roce0,port={self.port.split(',')[0]},ip={self.ipv4}/24,ip={self.ipv6}/64,mtu={self.mtu}{roce}"
         sharing = ["--share-cpu"] if ONE_CPU else []
-        return self.start(program, [*sharing, *arguments], eal=["--vdev", device], **popen)
+        return self.start(program, [*sharing, *arguments], eal=self.device_arguments(roce), **popen)
+
+
+class ShmEnd(End):
+    """Its port is the RDMA device itself."""
+
+    def device_arguments(self, roce):
+        return []
 
 
 class Link:
@@ -128,3 +146,11 @@ def memif():
     """Its socket is abstract, so it leaves no file behind."""
     shared = f"bsize=4352,socket=/rpdk-{uuid.uuid4().hex},socket-abstract=yes"
     return Link(f"net_memif0,role=server,{shared}", f"net_memif0,role=client,{shared}", mtu=4200)
+
+
+class Shm(Link):
+    """A fabric of its own."""
+
+    def __init__(self):
+        device = f"rdma_shm0,fabric={uuid.uuid4().hex[:16]}"
+        self.server, self.client = (ShmEnd(device, cpu, "127.0.0.1", "::1") for cpu in (SERVER_CPU, CLIENT_CPU))

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import json
 import os
 import pathlib
+import signal
 import socket
 import subprocess
 import sys
@@ -36,11 +38,34 @@ class Namespace:
         with launch.Process([*self.enter, *command], env=os.environ | {"PATH": TOOL_PATH}) as process:
             return process.await_exit().out
 
+    def clear(self):
+        """Kills what still runs in it, such as the children of a program that failed."""
+        own = os.readlink(f"/proc/{self.pid}/ns/net")
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{pid}/ns/net") == own:
+                    os.kill(int(pid), signal.SIGKILL)
+
     def join(self, iface, other, other_iface):
         self.run("ip", "link", "add", iface, "type", "veth", "peer", "name", other_iface, "netns", other.pid)
         for namespace, name in (self, iface), (other, other_iface):
             namespace.run("ip", "link", "set", name, "addrgenmode", "none")  # Keeps the kernel quiet.
             namespace.run("ip", "link", "set", name, "up")
+
+    def bridge(self, iface, others):
+        """Gives each of `others` an interface of that name, on one switch."""
+        self.run("ip", "link", "add", iface, "up", "type", "bridge", "mcast_snooping", 0)
+        for number, other in enumerate(others):
+            self.join(f"{iface}p{number}", other, iface)
+            self.run("ip", "link", "set", f"{iface}p{number}", "master", iface)
+
+    def add_address(self, iface, ipv4):
+        self.run("ip", "address", "add", f"{ipv4}/24", "dev", iface)
+        self.run("ip", "link", "set", "lo", "up")  # It carries what a host sends to its own addresses.
+
+    def received_bytes(self, iface):
+        [link] = json.loads(self.run("ip", "-json", "-statistics", "link", "show", iface))
+        return link["stats64"]["rx"]["bytes"]
 
 
 @contextlib.contextmanager
@@ -55,6 +80,7 @@ def namespaces(count):
             unshare = (*made[0].enter, "unshare") if made else ("unshare", *first)
             holder = launch.Process([*unshare, "--net", "sh", "-c", "echo made; read -r _"], stdin=subprocess.PIPE)
             made.append(Namespace(stack.enter_context(holder).await_text("made")))
+            stack.callback(made[-1].clear)
         yield made
 
 
