@@ -22,6 +22,12 @@ void show(const Endpoint& endpoint, bool as_v4, sockaddr_storage& storage) {
     }
 }
 
+IpAddress loopback(bool v4) { return v4 ? IpAddress::v4({127, 0, 0, 1}) : std::bit_cast<IpAddress>(in6addr_loopback); }
+
+bool is_loopback(const IpAddress& address) {
+    return address.is_v4() ? address.v4_octets()[0] == 127 : address == loopback(false);
+}
+
 /// Unspecified while the id has none.
 Endpoint shown(const sockaddr& address) { return address.sa_family == AF_UNSPEC ? Endpoint{} : *endpoint_of(&address); }
 
@@ -59,8 +65,7 @@ Result<> reserve(Id& id, Endpoint local) {
 Result<> resolve(Id& id, Endpoint peer, bool as_v4) {
     const Endpoint local = shown(id.route.addr.src_addr);
     if (peer.address.is_unspecified()) {
-        const IpAddress loopback = as_v4 ? IpAddress::v4({127, 0, 0, 1}) : std::bit_cast<IpAddress>(in6addr_loopback);
-        peer.address = local.address.is_unspecified() ? loopback : local.address;
+        peer.address = local.address.is_unspecified() ? loopback(as_v4) : local.address;
     }
     Error error;
     for (Adapter& adapter : id.library.adapters) {
@@ -166,9 +171,14 @@ void Id::show_route() {
 Result<> Id::bind(const sockaddr* address) {
     const Endpoint local = RPDK_TRY(endpoint_of(address));
     RPDK_TRY(require(Stage::idle));
-    RPDK_TRY(reserve(*this, local));
-    if (!local.address.is_unspecified()) { use(bindings.front().adapter); }
-    show(bindings.front().reservation.local(), address->sa_family == AF_INET, route.addr.src_storage);
+    // As on Linux, a loopback address needs no device. That is how libfabric starts to look for them.
+    const Result<> reserved = reserve(*this, local);
+    if (!reserved && !(is_loopback(local.address) && reserved.error().code == std::errc::address_not_available)) {
+        return Failure{reserved.error()};
+    }
+    if (reserved && !local.address.is_unspecified()) { use(bindings.front().adapter); }
+    show(reserved ? bindings.front().reservation.local() : local, address->sa_family == AF_INET,
+         route.addr.src_storage);
     stage = Stage::bound;
     return {};
 }

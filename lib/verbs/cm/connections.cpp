@@ -197,7 +197,10 @@ int rdma_listen(rdma_cm_id* id, int backlog) {
         if (self.stage == Stage::listening) { return Outcome::finished; }
         const sockaddr anywhere{AF_INET, {}};
         RPDK_TRY(self.stage == Stage::idle ? self.bind(&anywhere) : self.require(Stage::bound));
-        if (self.bindings.empty()) { return invalid("the id was bound by rdma_resolve_addr()", "use a new one"); }
+        if (self.bindings.empty()) {
+            return invalid("the id holds no port on any device",
+                           "bind a new one to a wildcard, or to an address of a device");
+        }
         for (Binding& binding : self.bindings) { RPDK_TRY(listen_on(binding, backlog)); }
         self.stage = Stage::listening;
         return Outcome::finished;
@@ -261,17 +264,11 @@ int rdma_establish(rdma_cm_id* id) {
 }
 
 int rdma_notify(rdma_cm_id* id, ibv_event_type event) {
-    bool too_late = false;
-    const int sign = call_on(__func__, id, [&](Id& self) -> Result<Outcome> {
+    return call_on(__func__, id, [&](Id& self) -> Result<Outcome> {
         if (event != IBV_EVENT_COMM_EST) { return invalid("the only event that it takes is IBV_EVENT_COMM_EST"); }
-        const Result<> result = establish(self);
-        too_late = !result && result.error().code == std::errc::already_connected;
-        if (!too_late) { RPDK_TRY(result); }
+        RPDK_TRY(establish(self));
         return Outcome::finished;
     });
-    // That is usual, and not worth a line in the log.
-    if (too_late) { errno = EISCONN; }
-    return too_late ? -1 : sign;
 }
 
 int rdma_disconnect(rdma_cm_id* id) {

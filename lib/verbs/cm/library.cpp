@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdlib>
 
+#include "base/log.hpp"
 #include "verbs/cm/id.hpp"
 
 namespace rpdk::verbs::cm {
@@ -44,6 +45,19 @@ void say_farewell() {
             }
         });
     }
+}
+
+/// Programs meet two errors as a matter of course: libfabric binds to each of the host's addresses in turn, and
+/// rdma_notify() usually comes too late.
+int refuse(std::string_view call, const Error& error) {
+    if (error.code == std::errc::address_not_available || error.code == std::errc::already_connected) {
+        const Uncancellable uncancellable;
+        log_info(fmt::format("{}: {}", call, error.message()));
+        errno = static_cast<int>(error.code);
+    } else {
+        report(call, error);
+    }
+    return -1;
 }
 
 void retire(Id& id) {
@@ -106,7 +120,7 @@ Result<> Id::require_device() const {
 int call_on(std::string_view call, rdma_cm_id* id, const std::function<Result<Outcome>(Id&)>& body) {
     std::shared_ptr<Id> found;
     std::shared_ptr<Channel> awaited;
-    const int sign = sign_of(call, [&]() -> Result<> {
+    const Result<> result = catching([&]() -> Result<> {
         const auto unknown = [] {
             return invalid("the id has been destroyed, or is that of the process that this one was forked from");
         };
@@ -121,7 +135,8 @@ int call_on(std::string_view call, rdma_cm_id* id, const std::function<Result<Ou
         }
         return {};
     });
-    return awaited != nullptr ? await_event(*found, *awaited) : sign;
+    if (!result) { return refuse(call, result.error()); }
+    return awaited != nullptr ? await_event(*found, *awaited) : 0;
 }
 
 extern "C" {
