@@ -13,12 +13,10 @@ namespace {
 TEST(Capabilities, AreThoseListedForTheDriver) {
     using enum Capability;
     // clang-format off
-    const std::map<std::string, Capabilities> listed{
-        {"roce", {uc, ud, address_handle_modify, multicast, management_datagrams, send_immediate, write_immediate,
-                  atomics, invalidate, reregistration, fast_registration, page_list_regions, dma_regions,
-                  windows_type1, windows_type2, cq_resize, srq, srq_resize, srq_limit, send_queue_drain, port_modify,
-                  loopback}},
-    };
+    const Capabilities every{uc, ud, address_handle_modify, multicast, management_datagrams, send_immediate,
+        write_immediate, atomics, invalidate, reregistration, fast_registration, page_list_regions, dma_regions,
+        windows_type1, windows_type2, cq_resize, srq, srq_resize, srq_limit, send_queue_drain, port_modify, loopback};
+    const std::map<std::string, Capabilities> listed{{"roce", every}, {"shm", every}};
     // clang-format on
     ASSERT_TRUE(listed.contains(info().driver)) << "list the capabilities of " << info().driver;
     for (unsigned index = 0; index < capability_count; ++index) {

@@ -45,6 +45,19 @@ foreach name, link : {
   conformance_configurations += {name: link + {'eal': eal, 'ends': ends + [link['net'] + '3']}}
 endforeach
 
+shm_gid = 'fe80::52:5044:4b00:'
+conformance_configurations += {
+  'shm': {
+    'eal': ['--vdev=rdma_shm1,lid=1,workers=2,fabric={pid}', '--vdev=rdma_shm2,lid=2,workers=2,fabric={pid}'],
+    'ends': ['rdma_shm1', shm_gid + '1', 'rdma_shm2', shm_gid + '2', shm_gid + '3'],
+    'heavy': true,
+  },
+  'shm-loopback': {
+    'eal': ['--vdev=rdma_shm1,lid=1,workers=2,link=ethernet,fabric={pid}'],
+    'ends': ['rdma_shm1', shm_gid + '1', 'rdma_shm1', shm_gid + '1', shm_gid + '3'],
+  },
+}
+
 foreach name, configuration : conformance_configurations
   filter = configuration.get('heavy', false) ? [] : ['--gtest_filter=-Heavy*']
   test(
