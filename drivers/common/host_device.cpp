@@ -7,18 +7,14 @@ namespace {
 
 class HostMr final : public driver::Mr {
 public:
-    HostMr(driver::Pd& domain, const driver::RegionSetup& memory, KeyTable::Key key) noexcept : Mr{domain, memory} {
-        adopt(std::move(key));
+    HostMr(driver::Pd& domain, const driver::RegionSetup& memory, KeyTable::Key key) noexcept
+        : Mr{domain, memory}, key_{std::move(key)} {
+        local_key = remote_key = key_.value();
     }
 
     Result<> reregister(driver::Pd& domain, const driver::RegionSetup& memory) override;
 
 private:
-    void adopt(KeyTable::Key key) noexcept {
-        key_ = std::move(key);
-        local_key = remote_key = key_.value();
-    }
-
     KeyTable::Key key_;
 };
 
@@ -36,10 +32,12 @@ class HostPd final : public driver::Pd {
 public:
     explicit HostPd(HostDevice& owner) noexcept : Pd{owner}, host_{owner}, serial_{owner.next_serial()} {}
 
-    Result<KeyTable::Key> add_region(const driver::RegionSetup& setup) { return host_.keys.add_region(serial_, setup); }
+    Result<> take_over(KeyTable::Key& key, const driver::RegionSetup& setup) {
+        return host_.keys.replace_region(key, serial_, setup);
+    }
 
     driver::Created<driver::Mr> register_memory(const driver::RegionSetup& setup) override {
-        return std::make_unique<HostMr>(*this, setup, RPDK_TRY(add_region(setup)));
+        return std::make_unique<HostMr>(*this, setup, RPDK_TRY(host_.keys.add_region(serial_, setup)));
     }
     driver::Created<driver::Mw> allocate_window(ibv_mw_type type) override {
         return std::make_unique<HostMw>(type, RPDK_TRY(host_.keys.add_window(serial_, type)));
@@ -58,8 +56,7 @@ private:
 };
 
 Result<> HostMr::reregister(driver::Pd& domain, const driver::RegionSetup& memory) {
-    adopt(RPDK_TRY(static_cast<HostPd&>(domain).add_region(memory)));
-    return {};
+    return static_cast<HostPd&>(domain).take_over(key_, memory);
 }
 
 }  // namespace

@@ -26,6 +26,12 @@ void HostCq::arm(bool solicited_only) noexcept {
     armed_ = std::max(armed_, solicited_only ? Armed::for_solicited : Armed::for_any);
 }
 
+void HostCq::forget(std::uint32_t qp) noexcept {
+    for (std::uint32_t left = entries_.size(); left != 0; --left) {
+        if (const ibv_wc completion = entries_.pop(); completion.qp_num != qp) { entries_.push() = completion; }
+    }
+}
+
 Result<> HostCq::resize(std::uint32_t depth) {
     if (depth < entries_.size()) { return would_not_fit(entries_.size(), depth); }
     entries_.resize(depth);

@@ -12,6 +12,7 @@ public:
 
     std::size_t poll(std::span<ibv_wc> out) noexcept override;
     void arm(bool solicited_only) noexcept override;
+    void forget(std::uint32_t qp) noexcept override;
     Result<> resize(std::uint32_t depth) override;
     [[nodiscard]] std::uint32_t depth() const noexcept override { return entries_.capacity(); }
 

@@ -99,6 +99,8 @@ public:
     /// Sends up to `room` packets, and a lone ACK only if `acknowledge`. Returns whether there may be more.
     RPDK_FLATTEN bool transmit(unsigned room, bool acknowledge) noexcept {
         if (!is_receiving()) { return false; }
+        // The room that it has waited for may be gone again by the next turn.
+        if (Link::recheck == Duration{}) { acknowledge |= std::exchange(was_blocked_, false); }
         if (!acknowledge && !has_packets()) { return settle(), false; }
         if (!is_datagram()) { room = std::min(room, aim_at(route_, settings_.peer_qp)); }
         if (room == 0) [[unlikely]] { return false; }
@@ -168,10 +170,10 @@ private:
     /// Zero while the next hop is being resolved, or is full: packets wait for that, rather than being lost.
     unsigned aim_at(const Route& route, std::uint32_t qp) noexcept {
         const unsigned room = worker_.link.aim(route, qp);
-        if (room == 0) [[unlikely]] {
-            Link::recheck == Duration{} ? worker_.owe(*this) : worker_.timers.set(timer_, now() + Link::recheck);
-        }
-        return room;
+        if (room != 0) [[likely]] { return room; }
+        was_blocked_ = true;
+        Link::recheck == Duration{} ? worker_.block(*this) : worker_.timers.set(timer_, now() + Link::recheck);
+        return 0;
     }
 
     /// A failure cannot wait, since the next packet would find the transport broken. The rest is done once a turn.
@@ -270,6 +272,7 @@ private:
     IbWorker<Link>& worker_;
     ib::Settings settings_;
     bool busy_ = false;
+    bool was_blocked_ = false;
     bool awaits_first_packet_ = false;
     bool announce_drained_ = false;
     ib::Transport<IbQp> transport_;

@@ -41,7 +41,7 @@ public:
                 turns_behind_ = 0;
                 timers.advance(now_, [](Qp& qp) { qp.expire(); });
             }
-            drain(ready_, false);
+            drain_ready();
         }
         link.after_turn(now_);
         return received || !ready_.empty() || counters[Counter::tx_packets] != sent_before;
@@ -51,8 +51,9 @@ public:
         now_ = link.now();
         const Time for_link = link.doze(now_);
         if (!ready_.empty()) { return now_; }
-        // A QP that a turn has left owing waits for room in the link, or for its pace.
-        const Time for_qps = owing_.empty() && due_.empty() ? timers.next_due() : now_ + LinkDefaults::recheck;
+        // Nothing tells of new room in the link, or of a response's pace.
+        const bool waits = !blocked_.empty() || !owing_.empty() || !due_.empty();
+        const Time for_qps = waits ? now_ + LinkDefaults::recheck : timers.next_due();
         return std::min({for_link, for_qps, index == 0 ? device_.alarm.deadline() : never});
     }
 
@@ -75,13 +76,17 @@ public:
     [[nodiscard]] Time now() const noexcept { return now_; }
 
     void schedule(Qp& qp) noexcept { ready_.push_back(qp.ready_node); }
+    void block(Qp& qp) noexcept {
+        qp.ready_node.unlink();
+        blocked_.push_back(qp.ready_node);
+    }
     void owe(Qp& qp) noexcept { owing_.push_back(qp.owing_node); }
 
     void transmit_now(Qp& qp) noexcept {
         now_ = link.now();
         const auto section = enter();
         schedule(qp);
-        drain(ready_, false);
+        drain_ready();
     }
 
     /// QPs with packets in flight share the window equally. Each keeps a few, so none waits for another's dead peer.
@@ -100,6 +105,15 @@ private:
     /// So that one long message cannot keep the worker from receiving.
     static constexpr unsigned bursts_per_turn = 2;
     static constexpr unsigned most_turns_behind = 32;
+
+    /// Those that found the link full go first, or busier QPs would take all the room that appears.
+    void drain_ready() noexcept {
+        if (Link::recheck == Duration{} && !blocked_.empty()) [[unlikely]] {
+            blocked_.take_all_of(ready_);
+            ready_.take_all_of(blocked_);
+        }
+        drain(ready_, false);
+    }
 
     /// Gives each QP in turn what room the link has, and sends the bursts.
     void drain(List<Qp>& list, bool acknowledge) noexcept {
@@ -125,9 +139,10 @@ private:
 
     IbDevice<Link>& device_;
     Time now_{};
-    List<Qp> ready_;  ///< QPs that may have something to send.
-    List<Qp> owing_;  ///< QPs that owe an ACK, or a response that is being paced, at the next turn;
-    List<Qp> due_;    ///< and at this one.
+    List<Qp> ready_;    ///< QPs that may have something to send.
+    List<Qp> blocked_;  ///< QPs that have, and wait for room on their way.
+    List<Qp> owing_;    ///< QPs that owe an ACK, or a response that is being paced, at the next turn;
+    List<Qp> due_;      ///< and at this one.
     std::uint32_t window_;
     std::uint32_t window_share_;
     std::uint32_t busy_qps_ = 0;

@@ -27,9 +27,13 @@ private:
 
 void KeyTable::Revoke::operator()(Entry* entry) const noexcept {
     table->entries_.release(entry->allocated_key);
-    table->quiescence_.wait();
-    if (entry->lent) { table->recall_loans(); }
-    delete entry;
+    table->dispose(std::unique_ptr<Entry>{entry});
+}
+
+/// Of an entry that is no longer in the table.
+void KeyTable::dispose(std::unique_ptr<Entry> entry) const noexcept {
+    quiescence_.wait();
+    if (entry->lent) { recall_loans(); }
 }
 
 Result<KeyTable::Key> KeyTable::add(std::unique_ptr<Entry> entry) {
@@ -43,6 +47,20 @@ Result<KeyTable::Key> KeyTable::add(std::unique_ptr<Entry> entry) {
 }
 
 Result<KeyTable::Key> KeyTable::add_region(std::uint64_t domain, const RegionSetup& setup) {
+    return add(RPDK_TRY(make_region(domain, setup)));
+}
+
+Result<> KeyTable::replace_region(Key& key, std::uint64_t domain, const RegionSetup& setup) {
+    std::unique_ptr<Entry> entry = RPDK_TRY(make_region(domain, setup));
+    entry->key = entry->allocated_key = key.value();
+    entry->edition = key.entry_->edition + 1;
+    entries_.publish(entry->key, entry.get());
+    dispose(std::unique_ptr<Entry>{key.entry_.release()});
+    key.entry_.reset(entry.release());
+    return {};
+}
+
+Result<std::unique_ptr<KeyTable::Entry>> KeyTable::make_region(std::uint64_t domain, const RegionSetup& setup) {
     auto entry = std::make_unique<Entry>();
     entry->grant = {setup.address, setup.length, domain, setup.access | access_local_read};
     const bool writable = (setup.access & IBV_ACCESS_LOCAL_WRITE) != 0;
@@ -64,7 +82,7 @@ Result<KeyTable::Key> KeyTable::add_region(std::uint64_t domain, const RegionSet
             entry->pages.resize(setup.max_pages);
             break;
     }
-    return add(std::move(entry));
+    return entry;
 }
 
 Result<KeyTable::Key> KeyTable::add_window(std::uint64_t domain, ibv_mw_type type) {
@@ -88,10 +106,10 @@ bool KeyTable::access_indirectly(const Accessor& who, std::uint32_t key, Range r
 
     const Entry* region = entry;
     if (entry->is_window()) {
-        // Found again for each access, so that deregistering a region ends its windows too.
+        // Found again for each access, so that deregistering or re-registering a region ends its windows too.
         range.address += entry->displacement;
         region = bindable_region(who, entry->region_key, range.address, range.length);
-        if (region == nullptr) { return false; }
+        if (region == nullptr || region->edition != entry->edition) { return false; }
     }
     visit_memory(*region, range, visit);
     return true;
@@ -150,6 +168,7 @@ bool KeyTable::bind(const Accessor& who, Entry& window, const SendWqe& wqe) cons
     if (operands.length != 0) {
         const Entry* const region = bindable_region(who, operands.region_key, wqe.address, operands.length);
         if (region == nullptr || !backs_remote_writes(region->grant.access, operands.access)) { return false; }
+        window.edition = region->edition;
     }
     window.key = wqe.key;
     window.valid = operands.length != 0;

@@ -46,6 +46,9 @@ public:
     explicit KeyTable(const Quiescence& quiescence) : quiescence_{quiescence} {}
 
     Result<Key> add_region(std::uint64_t domain, const driver::RegionSetup& setup);
+    /// The key keeps its value. When this returns, nothing can still use the region as it was.
+    Result<> replace_region(Key& key, std::uint64_t domain, const driver::RegionSetup& setup);
+
     Result<Key> add_window(std::uint64_t domain, ibv_mw_type type);
 
     /// Set by a driver that calls lend(), before it does. Destroying a key that was lent calls it, and it returns when
@@ -95,6 +98,7 @@ private:
         std::atomic<bool> lent{false};
 
         std::uint32_t allocated_key = 0;
+        std::uint32_t edition = 0;  ///< Re-registrations so far; a window has its region's.
         std::uint32_t page_size = 0;
         std::vector<std::byte*> pages;
 
@@ -116,7 +120,9 @@ private:
     /// Made from a reference, which it holds without allocating.
     using Visitor = std::function<void(MutableBytes)>;
 
+    static Result<std::unique_ptr<Entry>> make_region(std::uint64_t domain, const driver::RegionSetup& setup);
     Result<Key> add(std::unique_ptr<Entry> entry);
+    void dispose(std::unique_ptr<Entry> entry) const noexcept;
     bool access_indirectly(const Accessor& who, std::uint32_t key, Range range, const Visitor& visit) const noexcept;
     static void visit_memory(const Entry& region, Range range, const Visitor& visit) noexcept;
     [[nodiscard]] const Entry* bindable_region(const Accessor& who, std::uint32_t key, std::uint64_t address,

@@ -2,6 +2,7 @@
 
 #include <rte_errno.h>
 #include <rte_ethdev.h>
+#include <rte_pci.h>
 
 #include <algorithm>
 
@@ -41,6 +42,10 @@ Result<> check(int status, std::string_view action, const std::string& port,
 Result<std::unique_ptr<Ethdev>> Ethdev::claim(const std::string& name) {
     std::uint16_t id = 0;
     if (rte_eth_dev_get_port_by_name(name.c_str(), &id) != 0) {
+        if (rte_pci_addr address{}; rte_pci_addr_parse(name.c_str(), &address) == 0) {
+            return fail(std::errc::no_such_device, fmt::format("DPDK has no port at {}", name),
+                        fmt::format("give -a {0}, and bind the NIC with: dpdk-devbind.py --bind=vfio-pci {0}", name));
+        }
         const std::string free = port_names();
         return fail(std::errc::no_such_device, fmt::format("there is no DPDK port '{}'", name),
                     free.empty() ? "add one to the EAL arguments, with --vdev net_... or -a PCI_ADDRESS; "

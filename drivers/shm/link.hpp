@@ -108,6 +108,7 @@ private:
 
     void serve_sockets(Time now);
     bool watch(const Descriptor& socket, std::uint64_t tag, std::uint32_t events) noexcept;
+    void unwatch(const Descriptor& socket) noexcept;
     void accept_inlets();
     void listen_to(const std::shared_ptr<Inlet>& inlet);
     void break_off(Inlet& inlet, std::string_view reason);

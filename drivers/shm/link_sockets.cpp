@@ -47,6 +47,11 @@ bool Link::watch(const Descriptor& socket, std::uint64_t tag, std::uint32_t even
     return epoll_ctl(poller_.get(), EPOLL_CTL_ADD, socket.get(), &event) == 0;
 }
 
+/// Closing is not enough, since a child on its way to exec() may have a copy.
+void Link::unwatch(const Descriptor& socket) noexcept {
+    epoll_ctl(poller_.get(), EPOLL_CTL_DEL, socket.get(), nullptr);
+}
+
 Outlet* Link::outlet_to(Station station) noexcept {
     if (const auto known = outlets_.find(station.number); known != outlets_.end()) { return known->second.get(); }
     const Uncancellable uncancellable;
@@ -149,15 +154,14 @@ void Link::break_off(Inlet& inlet, std::string_view reason) {
 /// A device counts as gone only once all that it sent us has been read, since its last words may be a disconnect.
 void Link::close_ended(std::span<const Station> lost) {
     std::vector<Station> gone{lost.begin(), lost.end()};
-    for (const Station station : lost) { outlets_.erase(station.number); }
+    for (const Station station : lost) { unwatch(outlets_.extract(station.number).mapped()->socket); }
     if (!lost.empty()) { latest_ = nullptr; }
 
     std::erase_if(inlets_, [&](const auto& pair) {
         Inlet& inlet = *pair.second;
         const bool has_unread = inlet.state == Inlet::State::ended && inlet.has_ring() && !inlet.reader.empty();
         if (inlet.state == Inlet::State::open || has_unread) { return false; }
-        // Another thread may hold the inlet, to recall, and so keep its socket open.
-        epoll_ctl(poller_.get(), EPOLL_CTL_DEL, pair.first, nullptr);
+        unwatch(inlet.socket);
         if (inlet.has_borrowed) { inlet.recall(); }
         if (std::erase(readable_, &inlet) != 0) { gone.push_back(inlet.station); }
         return true;

@@ -14,6 +14,7 @@ public:
     Cq(Worker& owner, void* context) noexcept : worker{owner}, events{owner.device.events, context} {}
 
     virtual void arm(bool solicited_only) noexcept = 0;
+    virtual void forget(std::uint32_t qp) noexcept = 0;
     virtual Result<> resize(std::uint32_t /*depth*/) { return not_implemented(); }
     [[nodiscard]] virtual std::uint32_t depth() const noexcept = 0;
 

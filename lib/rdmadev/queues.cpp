@@ -32,6 +32,8 @@ Result<> CompletionQueue::resize(std::uint32_t depth) {
     return driver_of(*this).resize(depth);
 }
 
+void CompletionQueue::forget(std::uint32_t qp) noexcept { driver_of(*this).forget(qp); }
+
 std::uint32_t CompletionQueue::depth() const noexcept { return driver_of(*this).depth(); }
 
 Result<> SharedReceiveQueue::resize(std::uint32_t depth) {

@@ -9,12 +9,28 @@
 namespace rpdk::verbs {
 namespace {
 
+/// A step of starting up. One that fails is not tried again, since an EAL cannot be.
+class Once {
+public:
+    Result<> run(const std::function<Result<>()>& step) {
+        const Uncancellable uncancellable;
+        std::call_once(flag_, [&] { outcome_ = step(); });
+        return outcome_;
+    }
+
+private:
+    std::once_flag flag_;
+    Result<> outcome_;
+};
+
 /// Never destroyed: threads, and the program's own exit handlers, may use verbs to the last.
 struct Process {
     const Process* parent = nullptr;
     bool has_eal = false;
-    std::once_flag opening;
-    Result<> opened;
+    Once listing;
+    StartUp start_up;
+    std::deque<Listing> listings;
+    Once opening;
     std::deque<Adapter> adapters;
 };
 
@@ -34,45 +50,56 @@ Process*& process() {
     return current;
 }
 
-Result<> open_all(Process& self) {
-    const StartUp start_up = RPDK_TRY(StartUp::from_environment(self.has_eal));
-    self.has_eal |= start_up.eal != nullptr;
-    for (const std::string& specification : start_up.devices) {
-        Device device = RPDK_TRY(open_device(specification, 1, start_up.eal));
-        const std::string& name = device.info().name;
+Result<> list_all(Process& self) {
+    self.start_up = RPDK_TRY(StartUp::from_environment());
+    for (const std::string& specification : self.start_up.devices()) {
+        const DeviceArguments arguments = RPDK_TRY(DeviceArguments::parse(specification));
+        const std::string name = RPDK_TRY(arguments.name());
         RPDK_TRY(check_limit("the length of a device's name", name.size(), IBV_SYSFS_NAME_MAX - 1));
-        if (std::ranges::any_of(self.adapters, [&](const Adapter& other) { return other.name == name; })) {
+        if (std::ranges::any_of(self.listings, [&](const Listing& other) { return other.name == name; })) {
             return fail(std::errc::file_exists, "two devices are named " + name, "rename one with name=");
         }
-        self.adapters.emplace_back(std::move(device), self.adapters.size(), needs_eal(specification), start_up.cpus);
+        const std::size_t index = self.listings.size();
+        Listing& listing = self.listings.emplace_back();
+        listing.node_type = IBV_NODE_CA;
+        listing.transport_type = IBV_TRANSPORT_IB;
+        name.copy(listing.name, name.size());
+        fmt::format_to(listing.dev_name, "uverbs{}", index);
+        fmt::format_to(listing.dev_path, "/sys/class/infiniband_verbs/uverbs{}", index);
+        fmt::format_to(listing.ibdev_path, "/sys/class/infiniband/{}", name);
     }
     return {};
 }
 
-Result<std::deque<Adapter>*> adapters() {
+Result<> open_all(Process& self) {
+    std::shared_ptr<const void> eal;
+    if (std::ranges::any_of(self.start_up.devices(), needs_eal)) {
+        if (std::exchange(self.has_eal, true)) {
+            return fail(std::errc::no_such_device, "the DPDK port belongs to the process that this one was forked from",
+                        "fork before opening the device, or use shm");
+        }
+        eal = RPDK_TRY(self.start_up.start_eal());
+    }
+    for (const std::string& specification : self.start_up.devices()) {
+        Device device = RPDK_TRY(open_device(specification, 1, eal));
+        self.adapters.emplace_back(std::move(device), needs_eal(specification), self.start_up.cpus());
+    }
+    return {};
+}
+
+Result<Process*> listed_process() {
     Process& self = *process();
-    const Uncancellable uncancellable;
-    std::call_once(self.opening, [&] { self.opened = open_all(self); });
-    RPDK_TRY(self.opened);
-    return &self.adapters;
+    RPDK_TRY(self.listing.run([&] { return list_all(self); }));
+    return &self;
 }
 
 }  // namespace
 
-Adapter::Adapter(Device opened, unsigned index, bool on_eal, const std::optional<cpu_set_t>& cpus)
-    : Listing{}, engine{std::move(opened), on_eal, cpus, *this} {
-    const DeviceInfo& info = engine.device.info();
-    transport_type = info.transport;
-    node_type = info.transport == IBV_TRANSPORT_IWARP ? IBV_NODE_RNIC : IBV_NODE_CA;
-    info.name.copy(name, sizeof name - 1);
-    fmt::format_to(dev_name, "uverbs{}", index);
-    fmt::format_to(dev_path, "/sys/class/infiniband_verbs/uverbs{}", index);
-    fmt::format_to(ibdev_path, "/sys/class/infiniband/{}", info.name);
-}
-
-Result<Adapter*> Adapter::own(const ibv_device& listed) {
-    for (Adapter& adapter : *RPDK_TRY(adapters())) {
-        if (std::string_view{adapter.name} == listed.name) { return &adapter; }
+Result<Adapter*> Adapter::of(const ibv_device& listed) {
+    Process& self = *RPDK_TRY(listed_process());
+    RPDK_TRY(self.opening.run([&] { return open_all(self); }));
+    for (Adapter& adapter : self.adapters) {
+        if (adapter.engine.device.info().name == listed.name) { return &adapter; }
     }
     return fail(std::errc::no_such_device, fmt::format("there is no device '{}'", listed.name));
 }
@@ -88,9 +115,9 @@ extern "C" {
 ibv_device** ibv_get_device_list(int* num_devices) {
     if (num_devices != nullptr) { *num_devices = 0; }
     return pointer_from(__func__, [&]() -> Result<ibv_device**> {
-        std::deque<Adapter>& all = *RPDK_TRY(adapters());
+        std::deque<Listing>& all = RPDK_TRY(listed_process())->listings;
         auto** const list = new ibv_device* [all.size() + 1] {};
-        std::ranges::transform(all, list, [](Adapter& adapter) { return &adapter; });
+        std::ranges::transform(all, list, [](Listing& listing) { return &listing; });
         if (num_devices != nullptr) { *num_devices = static_cast<int>(all.size()); }
         return list;
     });
@@ -101,7 +128,7 @@ void ibv_free_device_list(ibv_device** list) { delete[] list; }
 const char* ibv_get_device_name(ibv_device* device) { return device->name; }
 
 __be64 ibv_get_device_guid(ibv_device* device) {
-    const Adapter* const adapter = pointer_from(__func__, [&] { return Adapter::own(*device); });
+    const Adapter* const adapter = pointer_from(__func__, [&] { return Adapter::of(*device); });
     return adapter != nullptr ? adapter->engine.device.info().attributes.node_guid : 0;
 }
 

@@ -6,19 +6,20 @@
 
 namespace rpdk::verbs {
 
-/// A device, as ibv_get_device_list() shows it.
+/// A device, as ibv_get_device_list() shows it. Listing opens nothing, so a program may list and then fork.
 struct Listing : ibv_device {
     /// Vendors' libraries read a pointer here, just past the ibv_device, to tell whether it is theirs.
     std::array<void*, 8> nobodys;
 };
 
-/// It is opened when it is first listed, and lasts as long as the process.
-class Adapter final : public Listing, Subscriber {
+/// An open device. It lasts as long as the process.
+class Adapter final : Subscriber {
 public:
-    Adapter(Device opened, unsigned index, bool on_eal, const std::optional<cpu_set_t>& cpus);
+    Adapter(Device opened, bool on_eal, const std::optional<cpu_set_t>& cpus)
+        : engine{std::move(opened), on_eal, cpus, *this} {}
 
-    /// This process's own adapter of that name: a forked child gets a new one.
-    static Result<Adapter*> own(const ibv_device& listed);
+    /// The first call in a process opens all its devices.
+    static Result<Adapter*> of(const ibv_device& listed);
 
     Engine engine;
     std::vector<Context*> contexts;  ///< The engine guards it.

@@ -22,7 +22,7 @@ void copy_out(const Answer& answer, void* to, std::size_t size) {
 int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* /*input*/, ibv_device_attr_ex* to,
                     std::size_t size) {
     ibv_device_attr_ex attributes{};
-    attributes.orig_attr = device_of(context).info().attributes;
+    ibv_query_device(context, &attributes.orig_attr);
     attributes.device_cap_flags_ex = attributes.orig_attr.device_cap_flags;
     attributes.phys_port_cnt_ex = attributes.orig_attr.phys_port_cnt;
     copy_out(attributes, to, size);
@@ -54,8 +54,8 @@ Result<std::optional<ibv_gid_entry>> gid_at(ibv_context* context, std::uint32_t 
     return RPDK_TRY(device_of(context).query_gid(port, index));
 }
 
-Result<ibv_context*> open_context(const ibv_device& listed) {
-    Adapter& adapter = *RPDK_TRY(Adapter::own(listed));
+Result<ibv_context*> open_context(ibv_device& listed) {
+    Adapter& adapter = *RPDK_TRY(Adapter::of(listed));
     auto made = std::make_unique<Context>(adapter.engine);
     if (made->events.descriptor() < 0) { return system_failure(errno, "cannot make the descriptor for events"); }
     made->sz = sizeof(verbs_context);
@@ -64,7 +64,7 @@ Result<ibv_context*> open_context(const ibv_device& listed) {
     for (const auto add : {add_memory_calls, add_cq_calls, add_qp_calls, add_posting_calls}) { add(*made); }
 
     ibv_context& context = made->context;
-    context.device = &adapter;
+    context.device = &listed;
     context.abi_compat = __VERBS_ABI_IS_EXTENDED;
     context.num_comp_vectors = 1;
     // There is no command channel, but programs duplicate its descriptor before they try to share it.
@@ -88,8 +88,9 @@ ibv_context* ibv_open_device(ibv_device* device) {
 int ibv_close_device(ibv_context* context) {
     if (shim_of(context).engine.inherited()) { return 0; }
     const std::unique_ptr<Context> closed{&shim_of(context)};
-    const Engine::Control control{closed->engine};
-    std::erase(static_cast<Adapter*>(context->device)->contexts, closed.get());
+    Adapter& adapter = *Adapter::of(*context->device).value();
+    const Engine::Control control{adapter.engine};
+    std::erase(adapter.contexts, closed.get());
     std::vector<std::unique_ptr<Object>> left;
     while (!closed->objects.empty()) { left.emplace_back(&closed->objects.front())->retire(); }
     return 0;
@@ -97,6 +98,8 @@ int ibv_close_device(ibv_context* context) {
 
 int ibv_query_device(ibv_context* context, ibv_device_attr* device_attr) {
     *device_attr = device_of(context).info().attributes;
+    // UCX tests for exactly this level, which the higher one includes.
+    device_attr->atomic_cap = std::min(device_attr->atomic_cap, IBV_ATOMIC_HCA);
     return 0;
 }
 

@@ -10,7 +10,7 @@
 namespace rpdk::verbs {
 
 /// Sets errno, and returns it. An errno names no field or remedy, so the message goes to the log: once for each kind,
-/// since programs find limits by trying them. EOPNOTSUPP and EBUSY say enough by themselves.
+/// since programs find limits by trying them. Some, like EOPNOTSUPP, say enough by themselves.
 int report(std::string_view call, const Error& error);
 
 [[nodiscard]] inline Failure unsupported(std::string_view what) {

@@ -20,7 +20,8 @@ std::uint16_t lid_from_address(const Device& device, std::uint8_t port) {
     return gid ? load<Be16>(&bytes_of(*gid)[lid_offset]) : Be16{0};
 }
 
-ibv_ah_attr with_address_from_lid(const Device& device, ibv_ah_attr path) {
+ibv_ah_attr native_path(const Device& device, ibv_ah_attr path) {
+    path.grh.flow_label &= IB_GRH_FLOWLABEL_MASK;  // UCX sets every bit.
     std::optional<ibv_gid> gid = first_gid_if_ipv4(device, path.port_num);
     if (path.is_global != 0 || path.dlid == 0 || !gid) { return path; }
     store(reinterpret_cast<std::byte*>(&gid->raw[lid_offset]), Be16{path.dlid});

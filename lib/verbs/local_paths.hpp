@@ -9,7 +9,7 @@ namespace rpdk::verbs {
 /// Zero if the port's first GID is not IPv4.
 [[nodiscard]] std::uint16_t lid_from_address(const Device& device, std::uint8_t port);
 
-/// Gives a GRH to a path that has only such a LID. Any other comes back as it is.
-[[nodiscard]] ibv_ah_attr with_address_from_lid(const Device& device, ibv_ah_attr path);
+/// A program's path, as the device takes it: one that has only such a LID gets a GRH.
+[[nodiscard]] ibv_ah_attr native_path(const Device& device, ibv_ah_attr path);
 
 }  // namespace rpdk::verbs

@@ -94,7 +94,7 @@ int ibv_dereg_mr(ibv_mr* mr) { return shim_of(mr).destroy(__func__); }
 
 ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
     return create<Ah>(__func__, pd->context, {&shim_of(pd)}, [&](Ah& ah) -> Result<> {
-        ah.native = RPDK_TRY(shim_of(pd).native.create_address_handle(with_address_from_lid(ah.engine.device, *attr)));
+        ah.native = RPDK_TRY(shim_of(pd).native.create_address_handle(native_path(ah.engine.device, *attr)));
         static_cast<ibv_ah&>(ah) = {pd->context, pd, ah.native.to(0, 0).handle};
         return {};
     });

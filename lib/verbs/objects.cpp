@@ -70,6 +70,19 @@ void Qp::on_event(const Event& event) {
     home.events.put({{.qp = &qp_base}, event.type});
 }
 
+void Qp::release_native() {
+    if (!native) { return; }
+    native.reset();
+    forget_completions();
+}
+
+void Qp::forget_completions() const noexcept {
+    for (ibv_cq* const cq : {qp_base.send_cq, qp_base.recv_cq}) {
+        // A context that is closing has let go of the CQ first.
+        if (shim_of(cq).native) { shim_of(cq).native.forget(qp_base.qp_num); }
+    }
+}
+
 void Srq::on_event(const Event& event) { home.events.put({{.srq = this}, event.type}); }
 
 void Cq::on_event(const Event& event) {

@@ -125,6 +125,11 @@ struct Qp final : Wrapper<ibv_qp_ex, QueuePair> {
     using Wrapper::Wrapper;
     void on_event(const Event& event) override;
 
+    void release_native() override;
+
+    /// After a reset or its end. Adapters' libraries do so, and programs free what those completions name.
+    void forget_completions() const noexcept;
+
     /// With the engine held, after anything that may have moved the QP: programs read the state from its structure.
     void show_state() noexcept { qp_base.state = native.state(); }
 

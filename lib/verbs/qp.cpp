@@ -120,10 +120,11 @@ int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
         ibv_qp_attr change = *attr;
         change.retry_cnt = std::min(change.retry_cnt, most_retries);
         change.rnr_retry = std::min(change.rnr_retry, most_retries);
-        if ((attr_mask & IBV_QP_AV) != 0) {
-            change.ah_attr = with_address_from_lid(pair.engine.device, change.ah_attr);
-        }
-        return pair.native.modify(change, attr_mask).map([&] { pair.show_state(); });
+        if ((attr_mask & IBV_QP_AV) != 0) { change.ah_attr = native_path(pair.engine.device, change.ah_attr); }
+        return pair.native.modify(change, attr_mask).map([&] {
+            pair.show_state();
+            if (qp->state == IBV_QPS_RESET) { pair.forget_completions(); }
+        });
     });
 }
 

@@ -10,7 +10,6 @@
 #include <rpdk/eal.hpp>
 
 #include "base/log.hpp"
-#include "eal/command_line.hpp"
 #include "rdmadev/registry.hpp"
 #include "verbs/threads.hpp"
 
@@ -89,49 +88,42 @@ private:
     std::string rest_;
 };
 
-/// On a thread of its own, since the EAL pins the one that starts it.
-Result<> start_eal(CommandLine line, StartUp& start_up) {
-    const bool places_lcores = line.gives("-c") || line.gives("--lcores");
-    const bool shares_files = line.gives("--file-prefix") || line.gives("--proc-type") || line.gives("--in-memory");
-    if (!shares_files) { line.eal.insert(line.eal.begin() + 1, "--in-memory"); }
-    line.eal.insert(line.eal.begin() + 1, "--log-level=lib.*:error");
-
-    const GetoptKeeper keeper;
-    Result<> outcome;
-    const auto start = [&] {
-        if (!places_lcores) { line.eal.insert(line.eal.begin() + 1, roaming_lcore()); }
-        outcome = Eal::start(line.eal).map([&](Eal eal) { start_up.eal = std::make_shared<Eal>(std::move(eal)); });
-        if (places_lcores) { sched_getaffinity(0, sizeof(cpu_set_t), &start_up.cpus.emplace()); }
-    };
-    RPDK_TRY(start_thread("rpdk-eal", start_up.cpus, start)).join();
-    return outcome;
-}
-
 }  // namespace
 
-Result<StartUp> StartUp::from_environment(bool forked_from_eal) {
-    CommandLine line = RPDK_TRY(read_command_line());
-    StartUp start_up{.devices = line.devices, .cpus = RPDK_TRY(take_cpus(line)), .eal = nullptr};
+Result<StartUp> StartUp::from_environment() {
+    StartUp start_up;
+    CommandLine& line = start_up.line_ = RPDK_TRY(read_command_line());
+    start_up.cpus_ = RPDK_TRY(take_cpus(line));
     if (line.devices.empty()) {
         if (line.gives("--vdev") || line.gives("-a")) {
             return fail(std::errc::no_such_device, "the EAL arguments name a port, but no RDMA device",
                         "add one, such as --vdev rdma_roce0,port=PORT,ip=192.0.2.1/24");
         }
-        start_up.devices = {"rdma_shm0"};
+        line.devices = {"rdma_shm0"};
     }
-    if (std::ranges::none_of(start_up.devices, needs_eal)) {
-        if (line.eal.size() > 1) {
-            log_notice("no device needs an EAL, so these go unused: " +
-                       comma_separated(std::span{line.eal}.subspan(1)));
-        }
-        return start_up;
+    if (line.eal.size() > 1 && std::ranges::none_of(line.devices, needs_eal)) {
+        log_notice("no device needs an EAL, so these go unused: " + comma_separated(std::span{line.eal}.subspan(1)));
     }
-    if (forked_from_eal) {
-        return fail(std::errc::no_such_device, "the DPDK port belongs to the process that this one was forked from",
-                    "fork before the first verbs call, or use shm");
-    }
-    RPDK_TRY(start_eal(std::move(line), start_up));
     return start_up;
+}
+
+/// On a thread of its own, since the EAL pins the one that starts it.
+Result<std::shared_ptr<const void>> StartUp::start_eal() {
+    const bool places_lcores = line_.gives("-c") || line_.gives("--lcores");
+    const bool names_files = line_.gives("--file-prefix") || line_.gives("--proc-type") || line_.gives("--in-memory");
+    std::vector<std::string> words = line_.eal;
+    words.insert(words.begin() + 1, "--log-level=lib.*:error");
+    if (!names_files) { words.insert(words.begin() + 1, "--in-memory"); }
+
+    const GetoptKeeper keeper;
+    Result<std::shared_ptr<const void>> running;
+    const auto start = [&] {
+        if (!places_lcores) { words.insert(words.begin() + 1, roaming_lcore()); }
+        running = Eal::start(words).map([](Eal eal) { return std::make_shared<Eal>(std::move(eal)); });
+        if (places_lcores) { sched_getaffinity(0, sizeof(cpu_set_t), &cpus_.emplace()); }
+    };
+    RPDK_TRY(start_thread("rpdk-eal", cpus_, start)).join();
+    return running;
 }
 
 }  // namespace rpdk::verbs

@@ -7,19 +7,26 @@
 #include <string>
 #include <vector>
 
-#include <rpdk/error.hpp>
+#include "eal/command_line.hpp"
 
 namespace rpdk::verbs {
 
 /// What RPDK_EAL_ARGS asks for.
-struct StartUp {
-    /// Starts an EAL only if a device needs one, and leaves the calling thread, and getopt(), as they were.
-    /// `forked_from_eal` says that one was running when this process was forked.
-    static Result<StartUp> from_environment(bool forked_from_eal);
+class StartUp {
+public:
+    static Result<StartUp> from_environment();
 
-    std::vector<std::string> devices;
-    std::optional<cpu_set_t> cpus;    ///< For our threads.
-    std::shared_ptr<const void> eal;  ///< Or null.
+    [[nodiscard]] const std::vector<std::string>& devices() const noexcept { return line_.devices; }
+
+    /// For our threads. Starting the EAL may set them.
+    [[nodiscard]] const std::optional<cpu_set_t>& cpus() const noexcept { return cpus_; }
+
+    /// It leaves the calling thread, and getopt(), as they were. The EAL runs while the result is kept.
+    Result<std::shared_ptr<const void>> start_eal();
+
+private:
+    CommandLine line_;
+    std::optional<cpu_set_t> cpus_;
 };
 
 }  // namespace rpdk::verbs

@@ -31,6 +31,9 @@ public:
     /// Keeps the waiting completions, and fails if they would not fit.
     Result<> resize(std::uint32_t depth);
 
+    /// Takes out the waiting completions of one QP, which resetting or destroying it does not.
+    void forget(std::uint32_t qp) noexcept;
+
     /// At least what was asked for. One completion more is an overflow: IBV_EVENT_CQ_ERR, and its QP fails.
     [[nodiscard]] std::uint32_t depth() const noexcept;
 };
