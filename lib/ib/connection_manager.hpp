@@ -145,8 +145,6 @@ private:
     Session* add(const Session& draft);
     Session* find(const Mad& mad, Ids ids);
     void erase(Session& session);
-    void set_timer(Session& session, Time at);
-    void expire(Session& session, Time now);
 
     Admission admit(const Session& draft, const Mad& request, std::uint32_t peer_id, Time now);
     template <class Message>
@@ -160,10 +158,8 @@ private:
     void answer(const Mad& mad, Ids ids, Message message);
     void send_new_request(Session& session);
     static bool excuses_absence(Session& session, Time now) noexcept;
-    void keep_sending(Session& session, State state, Duration timeout, Time now);
     void send_rejection(Session& session, Reason reason, Bytes data);
     void establish(Session& session);
-    void finish(Session& session, Error error, Time now);
 
     void take_request(const Mad& mad, Time now);
     void take_repeated_request(const Mad& mad, Session& session);
@@ -173,6 +169,12 @@ private:
     void take_ready(const Mad& mad);
     void take_disconnect_request(const Mad& mad, Time now);
     void take_disconnect_reply(const Mad& mad, Time now);
+
+    // In cm_timers.cpp.
+    void keep_sending(Session& session, State state, Duration timeout, Time now);
+    void finish(Session& session, Error error, Time now);
+    void set_timer(Session& session, Time at);
+    void expire(Session& session, Time now);
 
     // In cm_lookups.cpp.
     void send_lookup(Session& session, Bytes data);

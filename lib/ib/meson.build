@@ -1,1 +1,1 @@
-sources += files('cm_lookups.cpp', 'cm_offers.cpp', 'connection_manager.cpp', 'icrc.cpp', 'roce.cpp')
+sources += files('cm_lookups.cpp', 'cm_offers.cpp', 'cm_timers.cpp', 'connection_manager.cpp', 'icrc.cpp', 'roce.cpp')
