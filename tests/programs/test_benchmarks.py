@@ -38,17 +38,18 @@ class Benchmarks:
         messages = re.findall(r"^ +(?:loc|rem)_recv_msgs += +(\d+)", output, re.MULTILINE)
         self.assertGreater(sum(map(int, messages)), 0, output)
 
-    @for_each(write=("write",), read=("read",), send=("send",))
-    def check_fio(self, verb):
+    # It asks for no RNR retries, so it must not send more than the server has receives.
+    @for_each(write=("write", 1 << 20), read=("read", 1 << 20), send=("send", 16 << 11))
+    def check_fio(self, verb, size):
         def job(*options):
-            return ["fio", "--name=job", "--ioengine=rdma", "--port=8998", "--bs=4k", "--size=1m",
+            return ["fio", "--name=job", "--ioengine=rdma", "--port=8998", "--bs=2k", f"--size={size}",
                     "--output-format=json", *options]
 
-        outputs = self.pair(CM, job("--rw=read", "--iodepth=8"),
+        outputs = self.pair(CM, job("--rw=read", "--iodepth=16"),
                             job("--rw=write", f"--verb={verb}", f"--hostname={self.server.address}"))
         [server], [client] = (json.loads(output[output.index("{"):])["jobs"] for output in outputs)
-        self.assertEqual((server["error"], client["error"], client["write"]["io_bytes"]), (0, 0, 1 << 20))
-        self.assertEqual(server["read"]["io_bytes"], 1 << 20 if verb == "send" else 0)
+        self.assertEqual((server["error"], client["error"], client["write"]["io_bytes"]), (0, 0, size))
+        self.assertEqual(server["read"]["io_bytes"], size if verb == "send" else 0)
 
 
 class Shm(Benchmarks, hosts.Shm):

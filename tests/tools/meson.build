@@ -5,12 +5,12 @@ tool_environment = {
   'LSAN_OPTIONS': 'print_suppressions=0:suppressions=' + meson.current_source_dir() / 'dpdk-leaks.txt',
 }
 
-# Each has two processes that poll, so none runs beside another test.
+# Each has two processes that poll, so none runs beside another test. The endings mostly wait, so they overlap.
 foreach name : ['command_line', 'transfers', 'corruption', 'endings', 'short_runs', 'wire', 'quickstart']
   test(
     name,
     python,
-    args: ['-B', files('tap.py'), 'test_' + name],
+    args: ['-B', files('tap.py'), '--jobs', name == 'endings' ? '3' : '1', 'test_' + name],
     env: tool_environment,
     depends: rpdk_perf,
     protocol: 'tap',

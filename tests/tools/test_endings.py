@@ -1,6 +1,6 @@
 """Signals, links that are down, and peers that refuse, are absent or die.
 
-Deaths are staged over af_packet, since memif itself can crash.
+Deaths are staged on shm and over af_packet, since memif itself can crash.
 """
 
 import os
@@ -122,10 +122,11 @@ class Waiting(unittest.TestCase):
 
 class LostPeers(unittest.TestCase):
     def expect_noticed(self, test, victim, survivor):
-        with network.veth() as link, link.perf(PERF, long_run(test)) as ends:
-            running = under_way(ends)
-            running[victim].signal(signal.SIGKILL)
-            self.assertRegex(running[survivor].await_exit(perf.FAILED).err, f"rpdk-perf: .*the {victim} .+; .+")
+        for driver, link in ("shm", launch.Shm()), ("roce", self.enterContext(network.veth())):
+            with self.subTest(driver), link.perf(PERF, long_run(test)) as ends:
+                running = under_way(ends)
+                running[victim].signal(signal.SIGKILL)
+                self.assertRegex(running[survivor].await_exit(perf.FAILED).err, f"rpdk-perf: .*the {victim} .+; .+")
 
     def test_a_client_notices_a_killed_server(self):
         self.expect_noticed("send_lat", "server", "client")

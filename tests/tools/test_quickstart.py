@@ -23,10 +23,13 @@ class Quickstart(unittest.TestCase):
     def test_it_prints_latency_and_bandwidth(self):
         self.expect_figures(QUICKSTART)
 
+    def test_shm(self):
+        self.assertIn("rdma_shm0", self.expect_figures(QUICKSTART, "shm"))
+
     def test_one_cpu_is_enough(self):
         output = self.expect_figures("taskset", "--cpu-list", launch.CLIENT_CPU, QUICKSTART, "roce")
         self.assertIn("share one CPU", output)
 
     def test_an_unknown_driver_is_refused(self):
         with launch.Process([QUICKSTART, "carrier-pigeon"]) as quickstart:
-            self.assertRegex(quickstart.await_exit(perf.MISUSED).err, "no driver 'carrier-pigeon'; choose roce")
+            self.assertRegex(quickstart.await_exit(perf.MISUSED).err, "no driver 'carrier-pigeon'; choose roce or shm")

@@ -1,4 +1,4 @@
-"""All seven tests, with every byte verified, over each kind of port."""
+"""All seven tests, with every byte verified, on shm and over each kind of port."""
 
 import contextlib
 import unittest
@@ -26,9 +26,8 @@ for name in perf.TESTS:
     setattr(Transfers, f"test_{name}", lambda self, test=name: self.run_test(test, SIZES, "--verify"))
 
 
-class Memif(Transfers, unittest.TestCase):
-    def link(self):
-        return contextlib.nullcontext(launch.memif())
+class Variations(Transfers):
+    """What depends on the driver, and not on the port."""
 
     def test_many_qps(self):
         for test in perf.TESTS:
@@ -48,7 +47,18 @@ class Memif(Transfers, unittest.TestCase):
                 self.run_test(test, [(20 << 20) + 1], "--verify")
 
     def test_ipv6(self):
-        self.run_test("send_bw", SIZES, "--verify", address=launch.memif().server.ipv6)
+        with self.link() as link:
+            self.run_test("send_bw", SIZES, "--verify", address=link.server.ipv6)
+
+
+class Shm(Variations, unittest.TestCase):
+    def link(self):
+        return contextlib.nullcontext(launch.Shm())
+
+
+class Memif(Variations, unittest.TestCase):
+    def link(self):
+        return contextlib.nullcontext(launch.memif())
 
 
 class AfPacket(Transfers, unittest.TestCase):
