@@ -112,6 +112,7 @@ void declare(CLI::App& app, Options& options, Request& request) {
     app.add_option("--device", options.device, "The RDMA device to use; by default the first")->type_name("NAME");
     app.add_flag("--json", options.json, "Print a line of JSON for each size, not a table");
     app.add_flag("--share-cpu", options.share_cpu, "Yield after each poll, for two ends on one CPU");
+    app.add_flag("--heap", options.heap, "Use ordinary heap memory at this end, not RPDK's allocator");
 
     for (CLI::Option* option : {
              app.add_option("--connect", request.address, "The server's IPv4 or IPv6 address")->type_name("IP"),

@@ -20,6 +20,7 @@ struct Options {
     std::string device{};
     bool json = false;
     bool share_cpu = false;
+    bool heap = false;
 
     // The client's alone.
     Plan plan{};

@@ -62,8 +62,13 @@ Result<Session> Session::create(const Device& device, const Plan& plan, const Op
     // On iWARP even the sink of a READ needs the right to be written remotely.
     const unsigned access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
                             (plan.is_atomic() ? IBV_ACCESS_REMOTE_ATOMIC : 0);
-    session.memory_ = RPDK_TRY(Buffer::allocate(plan.memory_bytes(), device.info().numa_node));
-    session.region_ = RPDK_TRY(pd.register_memory(session.memory_.bytes(), access));
+    if (options.heap) {
+        session.heap_.resize(plan.memory_bytes());
+    } else {
+        session.buffer_ = RPDK_TRY(Buffer::allocate(plan.memory_bytes(), device.info().numa_node));
+    }
+    session.memory_ = options.heap ? session.heap_ : session.buffer_.bytes();
+    session.region_ = RPDK_TRY(pd.register_memory(session.memory_, access));
 
     session.messages_.resize(2 * control_depth + 1);
     session.messages_region_ =

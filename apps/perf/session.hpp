@@ -61,7 +61,7 @@ public:
     [[nodiscard]] Lane& control() noexcept { return control_; }
     [[nodiscard]] const MemoryRegion& region() const noexcept { return region_; }
     [[nodiscard]] std::span<std::byte> memory(std::uint64_t offset, std::uint32_t size) const noexcept {
-        return memory_.bytes().subspan(offset, size);
+        return memory_.subspan(offset, size);
     }
 
     /// Call it once control() is established.
@@ -170,7 +170,9 @@ private:
     bool share_cpu_;
     std::string peer_;  ///< "the client" or "the server"
 
-    Buffer memory_;
+    Buffer buffer_;
+    std::vector<std::byte> heap_;
+    std::span<std::byte> memory_;    ///< In one of those.
     std::vector<Message> messages_;  ///< Those to receive, those to send, and the notice.
     MemoryRegion region_;
     MemoryRegion messages_region_;

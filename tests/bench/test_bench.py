@@ -40,7 +40,9 @@ class Command(unittest.TestCase):
     @unittest.skipIf(launch.ONE_CPU, "the benchmark needs two CPUs")
     def test_it_measures_both_sides_and_prints_a_table(self):
         command = [pathlib.Path(__file__).with_name("run"), "--build", os.environ["RPDK_BUILD"], "--no-rebuild",
-                   "--rounds", 1, "--seconds", 0.05, "rate", "rtt"]
+                   "--rounds", 1, "--seconds", 0.02, "roce.rate", "roce.rtt", "shm.heap", "shim-shm.rtt"]
         with launch.Process(command) as run:
             self.assertRegex(run.await_exit().out, r"(?s)\| WRITE rate.*≥ 0.55.*\| SEND round trip.*≤ 1.7.*p99")
             self.assertRegex(run.err, r"rate +[\d.]+ to +[\d.]+ mmsg_per_s")
+            self.assertRegex(run.err, r"shm.heap +[\d.]+ to +[\d.]+ gbit_per_s")
+            self.assertRegex(run.err, r"shim-shm.rtt +[\d.]+ to +[\d.]+ rtt_p50_us")
