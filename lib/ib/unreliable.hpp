@@ -3,6 +3,7 @@
 #include "ib/assembler.hpp"
 #include "ib/psn.hpp"
 #include "ib/segmenter.hpp"
+#include "rdmadev/paths.hpp"
 
 // UC and UD (IBTA volume 1, 9.8). What a peer gets wrong is dropped and counted, and never fails the QP.
 
@@ -93,6 +94,11 @@ private:
     Psn<H::psn_bits> expected_;
 };
 
+[[nodiscard]] inline NetworkHeader kind_of(Bytes header) noexcept {
+    if (header.size() != grh_bytes) { return header.empty() ? NetworkHeader::grh : NetworkHeader::ipv4; }
+    return header[offsetof(ibv_grh, next_hdr)] == std::byte{next_header_bth} ? NetworkHeader::grh : NetworkHeader::ipv6;
+}
+
 template <class H>
 void receive_datagram(H& host, const Packet& packet, const Origin& origin) noexcept {
     const auto& deth = packet.extension<Deth>();
@@ -115,6 +121,7 @@ void receive_datagram(H& host, const Packet& packet, const Origin& origin) noexc
     ibv_wc completion = receive_completion(packet, length);
     completion.wc_flags |= origin.network_header.empty() ? 0 : IBV_WC_GRH;
     completion.src_qp = Bth::qp.get(deth.source);
+    completion.vendor_err = static_cast<std::uint32_t>(kind_of(origin.network_header));
     completion.slid = origin.source_lid;
     completion.sl = origin.service_level;
     host.complete_receive(completion, packet.solicited());

@@ -14,6 +14,15 @@ Result<std::uint32_t> depth_for(const Engine& engine, std::uint32_t asked) {
     return std::min(std::bit_ceil(asked), limit);
 }
 
+/// On Ethernet, mlx5 tells a datagram's kind of header in place of its service level, and UCX drops it otherwise.
+void show_network_headers(std::span<ibv_wc> completions) noexcept {
+    for (ibv_wc& each : completions) {
+        if ((each.wc_flags & IBV_WC_GRH) != 0) {
+            each.sl = static_cast<std::uint8_t>(std::exchange(each.vendor_err, 0));
+        }
+    }
+}
+
 int poll_cq(ibv_cq* cq, int num_entries, ibv_wc* wc) noexcept {
     Cq& queue = shim_of(cq);
     if (queue.engine.inherited() || num_entries < 0) [[unlikely]] {
@@ -21,7 +30,9 @@ int poll_cq(ibv_cq* cq, int num_entries, ibv_wc* wc) noexcept {
     }
     const Engine::Turn turn{queue.engine};
     queue.engine.note_poll();
-    return static_cast<int>(queue.native.poll({wc, static_cast<std::size_t>(num_entries)}).size());
+    const std::span<ibv_wc> taken = queue.native.poll({wc, static_cast<std::size_t>(num_entries)});
+    if (queue.has_roce_datagrams) [[unlikely]] { show_network_headers(taken); }
+    return static_cast<int>(taken.size());
 }
 
 int req_notify_cq(ibv_cq* cq, int solicited_only) {

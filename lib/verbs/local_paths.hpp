@@ -6,6 +6,10 @@
 // an IPv4 address shows its low 16 bits as a LID, and a LID leads to the address that differs from ours only in those.
 namespace rpdk::verbs {
 
+[[nodiscard]] inline bool is_ethernet(const Device& device) {
+    return device.query_port().value().link_layer == IBV_LINK_LAYER_ETHERNET;
+}
+
 /// Zero if the port's first GID is not IPv4.
 [[nodiscard]] std::uint16_t lid_from_address(const Device& device, std::uint8_t port);
 

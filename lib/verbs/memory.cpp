@@ -107,6 +107,7 @@ int ibv_init_ah_from_wc(ibv_context* context, std::uint8_t port_num, ibv_wc* wc,
         const ibv_grh header = has_header ? load<ibv_grh>(reinterpret_cast<const std::byte*>(grh)) : ibv_grh{};
         *ah_attr =
             RPDK_TRY(shim_of(context).engine.device.reply_path(port_num, *wc, bytes_of(header).first<grh_bytes>()));
+        if (is_ethernet(shim_of(context).engine.device)) { ah_attr->sl = 0; }  // That of the completion is no priority.
         return {};
     });
 }

@@ -95,6 +95,7 @@ struct Cq final : Wrapper<ibv_cq_ex, CompletionQueue> {
     void on_event(const Event& event) override;
     void release_native() override;
 
+    bool has_roce_datagrams = false;
     SpinLock polling;  ///< From ibv_start_poll() to ibv_end_poll().
     ibv_wc current{};
 };

@@ -67,6 +67,8 @@ Result<> fill(Qp& qp, ibv_qp_init_attr_ex& attr) {
     qp.cap = attr.cap = RPDK_TRY(qp.native.query()).cap;
     qp.signal_all = config.signal_all;
 
+    shim_of(attr.recv_cq).has_roce_datagrams |= attr.qp_type == IBV_QPT_UD && is_ethernet(qp.engine.device);
+
     ibv_qp& base = qp.qp_base;
     base.context = attr.pd->context;
     base.qp_context = attr.qp_context;

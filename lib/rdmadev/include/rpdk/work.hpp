@@ -17,6 +17,9 @@ inline constexpr auto wc_fast_register = static_cast<ibv_wc_opcode>(64);
 /// Every datagram's receive buffer starts with room for its network header; an IPv4 header fills the last 20 bytes.
 inline constexpr std::uint32_t grh_bytes = sizeof(ibv_grh);
 
+/// Which header that is. The completion of a datagram has it in `vendor_err`.
+enum class NetworkHeader : std::uint8_t { grh, ipv6, ipv4 };
+
 /// The destination QP of a multicast datagram.
 inline constexpr std::uint32_t multicast_qp = 0xffffff;
 
