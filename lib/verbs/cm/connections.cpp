@@ -212,6 +212,7 @@ int rdma_connect(rdma_cm_id* id, rdma_conn_param* conn_param) {
         RPDK_TRY(self.require(Stage::routed));
         const Endpoint peer = RPDK_TRY(endpoint_of(rdma_get_peer_addr(id)));
         ConnectionOptions options = options_from(self, conn_param);
+        self.peer_retries_forever = options.rnr_retry_count == most_retries;
         options.local = RPDK_TRY(endpoint_of(rdma_get_local_addr(id)));
 
         const Device& device = self.adapter->engine.device;
@@ -230,6 +231,7 @@ int rdma_accept(rdma_cm_id* id, rdma_conn_param* conn_param) {
         RPDK_TRY(self.require(Stage::requested));
         const QpName qp = RPDK_TRY(name_of_qp(self, conn_param));
         const ConnectionOptions options = options_from(self, conn_param);
+        self.peer_retries_forever = options.rnr_retry_count == most_retries;
         if (!self.is_datagram()) {
             RPDK_TRY(check_limit("private_data_len", options.private_data.size(),
                                  self.adapter->engine.device.info().private_data.accept));

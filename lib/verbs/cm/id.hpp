@@ -155,6 +155,7 @@ public:
     Stage stage = Stage::idle;
     bool synchronous = false;
     bool disconnect_taken = false;
+    bool peer_retries_forever = false;  ///< When we have no receive. It is false until we have told it so.
     std::uint8_t traffic_class = 0;
     std::optional<std::uint8_t> ack_timeout;
     std::optional<ibv_qp_init_attr> request_qp;  ///< From rdma_create_ep(), for rdma_get_request().

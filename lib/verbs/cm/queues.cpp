@@ -11,6 +11,7 @@ namespace rpdk::verbs::cm {
 namespace {
 
 constexpr int resolve_timeout_ms = 2000;
+constexpr std::uint8_t longest_rnr_delay = 0;  ///< 655 ms.
 
 Result<QpChange> datagram_change(ibv_qp_state state, std::uint8_t port) {
     QpChange change{.mask = IBV_QP_STATE};
@@ -117,6 +118,8 @@ Result<QpChange> Id::qp_change(ibv_qp_state state) {
     if (state == IBV_QPS_INIT) { return QpChange::to_init(port_num); }
     if (!connection) { return invalid("until there is a peer, there are attributes only for INIT"); }
     QpChange change = RPDK_TRY(under_control(adapter->engine, [&] { return connection.qp_change(state); }));
+    // A program that counts its retries has chosen their number for Linux's delay.
+    if (!peer_retries_forever) { change.attributes.min_rnr_timer = longest_rnr_delay; }
     change.attributes.timeout = ack_timeout.value_or(change.attributes.timeout);
     return change;
 }
