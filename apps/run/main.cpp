@@ -83,9 +83,9 @@ struct Libraries {
 Libraries find_libraries() {
     const fs::path here = fs::read_symlink("/proc/self/exe").parent_path();
     const fs::path installed = (here / fs::path{RPDK_VERBS_DIR}.lexically_relative(RPDK_BIN_DIR)).lexically_normal();
-    const Libraries found = fs::exists(here / RPDK_REDIRECTOR)
-                                ? Libraries{here.parent_path().parent_path() / "lib/verbs", here / RPDK_REDIRECTOR}
-                                : Libraries{installed, installed / RPDK_REDIRECTOR};
+    Libraries found = fs::exists(here / RPDK_REDIRECTOR)
+                          ? Libraries{here.parent_path().parent_path() / "lib/verbs", here / RPDK_REDIRECTOR}
+                          : Libraries{installed, installed / RPDK_REDIRECTOR};
 
     // With one of them missing, the loader would quietly take the system's.
     for (const fs::path& file :

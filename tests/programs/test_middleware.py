@@ -63,6 +63,6 @@ class Roce(Middleware, hosts.Roce):
         first, second = ([*ONLY_VERBS, "-H", host.control_address, "-n", 1, *host.launcher, ALLREDUCE]
                          for host in (self.server, self.client))
         self.expect_allreduce(2, "--mca", "plm_rsh_agent", REMOTE_SHELL, *first, ":", *second,
-                              ENTER=" ".join(self.client.namespace.enter))
+                              REMOTE_PID=str(self.client.namespace.pid))
         for host in self.server, self.client:
             self.assertGreater(host.namespace.received_bytes(network.IFACE), 500_000 * 8)
