@@ -95,6 +95,8 @@ Queues::Queues(ibv_context* its_context, std::size_t size)
       channel{ibv_create_comp_channel(context)},
       cq{ibv_create_cq(context, 4 * depth, this, channel, 0)} {}
 
+Queues::~Queues() = default;
+
 ibv_qp_init_attr_ex Queues::qp_attributes(ibv_qp_type type) const {
     return {.send_cq = cq,
             .recv_cq = cq,

@@ -105,6 +105,7 @@ struct Queues {
     explicit Queues(ibv_context* its_context, std::size_t size = 4096);
     Queues(const Queues&) = delete;
     Queues& operator=(const Queues&) = delete;
+    ~Queues();  // Out of line, or the static analyser would try each set of empty owners in every test.
 
     [[nodiscard]] ibv_qp_init_attr_ex qp_attributes(ibv_qp_type type = IBV_QPT_RC) const;
     [[nodiscard]] ibv_sge slice(std::size_t offset, std::uint32_t length) const;

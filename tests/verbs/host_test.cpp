@@ -120,7 +120,7 @@ TEST(Host, HasOurThreadsOnlyOnTheCpusGivenAndDeafToSignals) {
         ASSERT_FALSE(threads.list().empty());
         for (const std::string& thread : threads.list()) {
             SCOPED_TRACE(status_field(thread, "Name"));
-            EXPECT_EQ(status_field(thread, "Cpus_allowed_list"), cpu);
+            await([&] { return status_field(thread, "Cpus_allowed_list") == cpu; });  // It may not have run yet.
             const std::uint64_t blocked = std::stoull(status_field(thread, "SigBlk"), nullptr, 16);
             for (const int signal : {SIGINT, SIGTERM, SIGALRM, SIGUSR1, SIGCHLD}) {
                 EXPECT_EQ(blocked >> (signal - 1) & 1, 1U) << signal;
