@@ -28,6 +28,9 @@ struct LinkDefaults {
     /// The shortest silence that is taken for a loss.
     static constexpr Duration min_probe = std::chrono::microseconds{100};
 
+    /// Copies payload into the packet that has been started, and returns its end.
+    static std::byte* fill(std::byte* to, Bytes from) noexcept { return copy_bytes(to, from); }
+
     /// Where the memory that the transport has just copied ends. In a long message, the next packet's begins there.
     static void touched_until(const std::byte* /*end*/) noexcept {}
 
@@ -67,7 +70,7 @@ concept IbLink = std::derived_from<L, LinkDefaults> && requires(L& link, const t
     { link.aim(route, /*destination_qp=*/0U) } -> std::same_as<unsigned>;
     { link.start_packet(/*bytes=*/0U) } -> std::same_as<std::byte*>;
     link.send_packet(/*bytes=*/0U);
-    link.flush(now);
+    link.flush();
 
 
     // Returns whether more may be waiting.

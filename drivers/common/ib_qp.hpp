@@ -143,6 +143,7 @@ public:
     }
 
     [[nodiscard]] std::byte* start_packet(std::uint32_t bytes) noexcept { return worker_.link.start_packet(bytes); }
+    std::byte* fill(std::byte* to, Bytes from) noexcept { return worker_.link.fill(to, from); }
     void send_packet(std::uint32_t bytes) noexcept { worker_.link.send_packet(bytes); }
 
     ib::Direct copy_directly(const SendWqe& wqe, bool is_oldest) noexcept {
@@ -179,7 +180,8 @@ private:
     /// A failure cannot wait, since the next packet would find the transport broken. The rest is done once a turn.
     void attend() noexcept {
         if (failing()) [[unlikely]] { enter_failure(); }
-        worker_.schedule(*this);
+        // A lone ACK waits for the next turn anyway, and the program is waiting for this one to end.
+        transport_.owes_anything() && !has_packets() ? worker_.owe(*this) : worker_.schedule(*this);
     }
 
     /// Brings the worker's lists and timers up to date with the transport.
@@ -212,7 +214,7 @@ private:
         if (transport_.owes_anything() && !transport_.owes_promptly() && !lost_completion() &&
             worker_.link.room() != 0 && aim_at(route_, settings_.peer_qp) != 0) {
             transport_.respond(*this, 1);
-            worker_.link.flush(now());
+            worker_.link.flush();
         }
         transport_ = ib::Transport<IbQp>{ib::service_of(type())};
         announce_drained_ = false;

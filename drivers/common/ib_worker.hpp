@@ -72,8 +72,11 @@ public:
 
     // ---- For QPs.
 
-    /// The time at the start of this turn.
-    [[nodiscard]] Time now() const noexcept { return now_; }
+    /// One time for a whole turn. A submit reads the clock only when it must, which is after its first packet has gone.
+    [[nodiscard]] Time now() noexcept {
+        if (now_ == unread) { now_ = link.now(); }
+        return now_;
+    }
 
     void schedule(Qp& qp) noexcept { ready_.push_back(qp.ready_node); }
     void block(Qp& qp) noexcept {
@@ -83,7 +86,7 @@ public:
     void owe(Qp& qp) noexcept { owing_.push_back(qp.owing_node); }
 
     void transmit_now(Qp& qp) noexcept {
-        now_ = link.now();
+        now_ = unread;
         const auto section = enter();
         schedule(qp);
         drain_ready();
@@ -105,6 +108,7 @@ private:
     /// So that one long message cannot keep the worker from receiving.
     static constexpr unsigned bursts_per_turn = 2;
     static constexpr unsigned most_turns_behind = 32;
+    static constexpr Time unread = Time::min();
 
     /// Those that found the link full go first, or busier QPs would take all the room that appears.
     void drain_ready() noexcept {
@@ -123,7 +127,7 @@ private:
                 Qp& qp = list.pop_front();
                 if (qp.transmit(room, acknowledge)) { schedule(qp); }
             }
-            link.flush(now_);
+            link.flush();
             if (list.empty()) { return; }
         }
     }

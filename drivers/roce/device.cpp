@@ -85,8 +85,7 @@ Device::Device(DeviceInfo description, ibv_mtu active_mtu, std::unique_ptr<Ethde
     : IbDevice{std::move(description), active_mtu},
       ethdev_{std::move(ethdev)},
       steering_{ethdev_->id(), ethdev_->queues()},
-      ethernet_{std::move(interface), 1, version, alarm,
-                [this](Bytes frame) { worker(0).link.send_control(frame, worker(0).now()); }} {
+      ethernet_{std::move(interface), 1, version, alarm, [this](Bytes frame) { worker(0).link.send_control(frame); }} {
     port_state.set_link(ethdev_->link().up);
 }
 
@@ -146,7 +145,7 @@ void Device::run_services(Time now) noexcept {
     }
     if (!control.empty()) { alarm.ring(); }
     ethernet_.poll(now);
-    worker(0).link.flush(now);
+    worker(0).link.flush();
     management()->poll(now);
     serving_ = false;
 }

@@ -96,13 +96,14 @@ void Link::keep_off_the_wire(std::span<rte_mbuf*> run) noexcept {
     holes_ += count;
 }
 
-void Link::send_burst(Time now) noexcept {
+void Link::send_burst() noexcept {
     if (run_start_ != queued_) { finish_run(); }
     const unsigned sent = device_.port_state.enabled() ? offer({frames_.data(), queued_}) : 0;
     if (sent != 0 || queued_ == 0) [[likely]] {
         stalled_since_ = sent != 0 ? never : stalled_since_;
         return forget_first(sent);
     }
+    const Time now = worker_.now();
     stalled_since_ = std::min(stalled_since_, now);
     if (device_.port_state.enabled() && now - stalled_since_ <= stall_limit) { return; }
     counters_.add(device_.port_state.enabled() ? Counter::tx_drop_port_stalled : Counter::drop_port_disabled, queued_);
@@ -134,11 +135,11 @@ void Link::relay() noexcept {
         rte_pktmbuf_free(std::exchange(frames_[queued_++], frame));
     }
     run_start_ = sealed_ = queued_;
-    flush(worker_.now());
+    flush();
 }
 
-void Link::send_control(Bytes bytes, Time now) noexcept {
-    if (queued_ == burst) { flush(now); }
+void Link::send_control(Bytes bytes) noexcept {
+    if (queued_ == burst) { flush(); }
     if (queued_ == burst || !restock() || RTE_PKTMBUF_HEADROOM + bytes.size() > frames_[queued_]->buf_len) {
         return counters_.add(Counter::tx_drop_management);
     }

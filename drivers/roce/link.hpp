@@ -51,9 +51,9 @@ public:
         if (bytes > long_packet) { seal(); }
     }
 
-    void flush(Time now) noexcept {
+    void flush() noexcept {
         aimed_ = nullptr;
-        if (queued_ != 0) { send_burst(now); }
+        if (queued_ != 0) { send_burst(); }
         looped_ = 0;
     }
 
@@ -63,7 +63,7 @@ public:
     void after_turn(Time now) noexcept;
 
     /// Queues a frame that is not RoCE.
-    void send_control(Bytes bytes, Time now) noexcept;
+    void send_control(Bytes bytes) noexcept;
 
     [[nodiscard]] static Bytes bytes_in(const rte_mbuf* frame) noexcept { return {data_of(frame), frame->data_len}; }
 
@@ -97,7 +97,7 @@ private:
     void seal() noexcept;
     void finish_run() noexcept;
     void keep_off_the_wire(std::span<rte_mbuf*> run) noexcept;
-    void send_burst(Time now) noexcept;
+    void send_burst() noexcept;
     unsigned offer(std::span<rte_mbuf*> frames) noexcept;
     void forget_first(unsigned count) noexcept;
     void relay() noexcept;

@@ -138,7 +138,8 @@ void Device::note_gone(std::uint16_t peer) {
 
 void Device::run_services(Time now) noexcept {
     serving_ = true;
-    for (const std::uint16_t peer : std::exchange(gone_, {})) { management()->peer_gone(peer, now); }
+    // Telling of one takes a turn, which may add another.
+    for (; !gone_.empty(); gone_.erase(gone_.begin())) { management()->peer_gone(gone_.front(), now); }
     management()->poll(now);
     serving_ = false;
 }

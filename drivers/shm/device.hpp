@@ -40,8 +40,9 @@ public:
 
     void add_borrower(const std::shared_ptr<Inlet>& inlet);
 
-    /// These two are for worker 0, after a turn.
+    /// These are for worker 0, after a turn.
     void note_gone(std::uint16_t peer);
+    [[nodiscard]] bool has_untold_deaths() const noexcept { return !gone_.empty(); }
     void serve(Time now) noexcept {
         if (!serving_ && alarm.take(now)) [[unlikely]] { run_services(now); }
     }

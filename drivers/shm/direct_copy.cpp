@@ -26,9 +26,9 @@ bool write(Link::Qp& qp, const SendWqe& wqe, const ib::Segment& piece, std::byte
     std::array<std::byte, 8> end;
     const std::uint32_t end_bytes = piece.last ? std::min<std::uint32_t>(piece.size, end.size()) : 0;
     const std::uint32_t body = piece.size - end_bytes;
-    if (body != 0 && !ib::gather(qp, wqe, piece.offset, body, target + piece.offset)) { return false; }
+    if (body != 0 && !ib::gather(qp, wqe, piece.offset, body, target + piece.offset, copy_bytes)) { return false; }
     if (!piece.last) { return true; }
-    if (!ib::gather(qp, wqe, piece.offset + body, end_bytes, end.data())) { return false; }
+    if (!ib::gather(qp, wqe, piece.offset + body, end_bytes, end.data(), copy_bytes)) { return false; }
     ib::place_end_last({target + piece.offset + body, end_bytes}, end.data());
     return true;
 }

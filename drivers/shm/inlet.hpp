@@ -34,7 +34,7 @@ public:
 
     RingReader reader;
     Station station;
-    bool streaming = false;  ///< The last look found requests.
+    bool streaming = false;  ///< The last look found a packet.
     bool has_borrowed = false;
     State state = State::open;
     const Descriptor socket;

@@ -14,6 +14,9 @@ using Slot = RingMemory::Slot;
 /// For so long a sender goes by what the directory last said of a group.
 constexpr Duration membership_lease = std::chrono::microseconds{200};
 
+/// So that the writer gets room back, and fills it, while the rest is being read.
+constexpr std::uint32_t bytes_per_read = RingMemory::arena_bytes / 8;
+
 /// A private copy, since the sender could change what we have checked. A record always has this much behind its start.
 struct alignas(16) Headers {
     std::array<std::byte, 48> bytes;
@@ -34,9 +37,9 @@ unsigned Link::aim(const Route& route, std::uint32_t qp) noexcept {
         latest_ = route.lid != 0 ? outlet_to(station) : nullptr;
     }
     if (latest_ != nullptr && !route.has_grh && device_.port_state.enabled()) [[likely]] {
-        const unsigned room = latest_->writer().room(burst / 4);
+        const unsigned room = latest_->room(burst / 4);
         aimed_ = latest_;
-        if (!latest_->is_stalled(room, worker_.now())) [[likely]] { return room; }
+        if (room != Outlet::stalled) [[likely]] { return room; }
     }
     return aim_through_staging(route, station);
 }
@@ -55,8 +58,8 @@ unsigned Link::aim_through_staging(const Route& route, Station station) noexcept
     for (const Station each :
          route.lid != 0 ? std::span{&station, 1} : members_of(IpAddress::from_gid(route.grh.dgid))) {
         Outlet* const outlet = route.lid != 0 ? latest_ : outlet_to(each);
-        const unsigned room = outlet != nullptr ? outlet->writer().room(1) : 0;
-        if (outlet == nullptr || outlet->is_stalled(room, worker_.now())) {
+        const unsigned room = outlet != nullptr ? outlet->room(1) : Outlet::stalled;
+        if (room == Outlet::stalled) {
             drops_.push_back(outlet == nullptr ? Counter::tx_drop_unreachable : Counter::tx_drop_port_stalled);
         } else {
             targets_.push_back(outlet);
@@ -96,6 +99,7 @@ void Link::send_staged(std::uint32_t bytes) noexcept {
 
 void Link::leave_outlet() noexcept {
     if (Outlet* const outlet = std::exchange(aimed_, nullptr)) {
+        outlet->writer().finish();
         outlet->end_copying();
         outlet->wake_reader();
     }
@@ -114,16 +118,19 @@ void Link::read(Inlet& inlet) noexcept {
     std::uint32_t run_word = 0;
     const auto end_run = [&] { deliver(inlet, std::span{packets}.first(std::exchange(count, 0)), run_word, nullptr); };
 
-    // A lone request is the program's at once: to look behind it would cost a cache miss.
-    const unsigned most = std::exchange(inlet.streaming, false) ? burst : 1;
+    // A lone packet is the program's at once: to look behind it would cost a cache miss.
+    const unsigned most = std::exchange(inlet.streaming, true) ? burst : 1;
     unsigned taken = 0;
-    for (std::uint32_t word = 0; taken < most && inlet.reader.is_record(word = inlet.reader.peek()); ++taken) {
+    for (std::uint32_t bytes = 0; taken < most && bytes < bytes_per_read; ++taken) {
+        const std::uint32_t word = inlet.reader.peek();
+        if (!inlet.reader.is_record(word)) { break; }
         const std::uint32_t length = Slot::length.get(word);
         if (length > max_record) [[unlikely]] {
             break_off(inlet, "its ring holds an impossible length");
             break;
         }
         const Bytes record = inlet.reader.take(length);
+        bytes += length;
         if (Slot::has_grh.get(word) != 0) [[unlikely]] {
             end_run();
             read_global(inlet, record, word);
@@ -136,7 +143,7 @@ void Link::read(Inlet& inlet) noexcept {
         }
         run_word = word;
         if (packets[count].assign(record, headers[taken].bytes.data())) [[likely]] {
-            inlet.streaming |= packets[count++].operation() != ib::Operation::ack;
+            ++count;
         } else {
             counters_.add(Counter::rx_drop_malformed);
         }
@@ -147,7 +154,6 @@ void Link::read(Inlet& inlet) noexcept {
 }
 
 void Link::read_global(Inlet& inlet, Bytes record, std::uint32_t word) noexcept {
-    inlet.streaming = true;
     if (record.size() < grh_bytes + sizeof(ib::Bth) + sizeof(ib::Deth)) {
         return counters_.add(Counter::rx_drop_malformed);
     }

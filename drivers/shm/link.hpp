@@ -40,6 +40,10 @@ public:
         return aimed_ != nullptr ? aimed_->writer().start(bytes) : &staged_[grh_bytes];
     }
 
+    std::byte* fill(std::byte* to, Bytes from) noexcept {
+        return aimed_ != nullptr ? aimed_->writer().fill(to, from) : copy_bytes(to, from);
+    }
+
     void send_packet(std::uint32_t bytes) noexcept {
         ++sent_;
         if (aimed_ == nullptr) [[unlikely]] { return send_staged(bytes); }
@@ -47,8 +51,8 @@ public:
         counters_.add(Counter::tx_packets);
     }
 
-    void flush(Time /*now*/) noexcept {
-        if (sent_ != 0 || aimed_ != nullptr) { leave_outlet(); }
+    void flush() noexcept {
+        if (aimed_ != nullptr || !targets_.empty()) { leave_outlet(); }
         sent_ = 0;
     }
 
@@ -110,6 +114,7 @@ private:
     bool watch(const Descriptor& socket, std::uint64_t tag, std::uint32_t events) noexcept;
     void unwatch(const Descriptor& socket) noexcept;
     void accept_inlets();
+    [[nodiscard]] bool is_succeeding(const Inlet& inlet) const noexcept;
     void listen_to(const std::shared_ptr<Inlet>& inlet);
     void break_off(Inlet& inlet, std::string_view reason);
     void close_ended(std::span<const Station> lost);
@@ -128,6 +133,7 @@ private:
     std::vector<Counter> drops_;  ///< Why each of the other targets gets nothing.
 
     std::vector<Inlet*> readable_;
+    std::vector<Inlet*> successors_;  ///< From new owners of a LID, unread until the old owner's end has been told.
     Time next_serving_{};
     Time bells_sure_at_{};
     bool backlogged_ = false;  ///< Stations wait that we lacked the descriptors to accept.

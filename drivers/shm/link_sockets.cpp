@@ -23,12 +23,6 @@ constexpr std::uint64_t listener_tag = 0;
 constexpr std::uint64_t inlet_tag = 1ULL << 32;
 constexpr std::uint64_t outlet_tag = 2ULL << 32;
 
-/// Of a failure that will repeat with every packet.
-void log_once(std::string_view text) {
-    static std::atomic_flag logged;
-    logged.test_and_set() ? log_info(text) : log_notice(text);
-}
-
 }  // namespace
 
 Link::Link(Worker& worker, Device& device, Descriptor listener, Descriptor poller)
@@ -80,12 +74,17 @@ Time Link::doze(Time now) noexcept {
         if (!inlet->ring().reader_sleeps.exchange(true)) { bells_sure_at_ = now + store_limit; }
         if (!inlet->reader.empty()) { return now; }
     }
+    if (!successors_.empty()) { return next_serving_; }
     return now < bells_sure_at_ ? bells_sure_at_ : backlogged_ ? now + 100ms : never;
 }
 
 void Link::serve_sockets(Time now) {
     const Uncancellable uncancellable;
     next_serving_ = now + serving_period;
+    for (Inlet* const inlet : std::exchange(successors_, {})) {
+        (is_succeeding(*inlet) || (worker_.index == 0 && device_.has_untold_deaths()) ? successors_ : readable_)
+            .push_back(inlet);
+    }
     std::array<epoll_event, 64> events;
     const int count = std::max(epoll_wait(poller_.get(), events.data(), events.size(), 0), 0);
     if (count == std::ssize(events)) { next_serving_ = now; }
@@ -127,6 +126,11 @@ void Link::accept_inlets() {
     backlogged_ = true;
 }
 
+bool Link::is_succeeding(const Inlet& inlet) const noexcept {
+    return std::ranges::any_of(
+        readable_, [&](const Inlet* other) { return other->station == inlet.station && has_hung_up(other->socket); });
+}
+
 /// Takes one note; epoll reports the next.
 void Link::listen_to(const std::shared_ptr<Inlet>& inlet) {
     Note note;
@@ -137,7 +141,8 @@ void Link::listen_to(const std::shared_ptr<Inlet>& inlet) {
 
     if (note.kind == Note::Kind::hello && !inlet->has_ring()) {
         const Result<> greeted = inlet->greet(note, file);
-        return greeted ? readable_.push_back(inlet.get()) : break_off(*inlet, greeted.error().cause);
+        if (!greeted) { return break_off(*inlet, greeted.error().cause); }
+        return (is_succeeding(*inlet) ? successors_ : readable_).push_back(inlet.get());
     }
     if (note.kind == Note::Kind::question && inlet->has_ring()) { return answer(inlet, note); }
     if (note.kind != Note::Kind::bell) { break_off(*inlet, "it sent a note out of turn"); }
@@ -153,6 +158,7 @@ void Link::break_off(Inlet& inlet, std::string_view reason) {
 
 /// A device counts as gone only once all that it sent us has been read, since its last words may be a disconnect.
 void Link::close_ended(std::span<const Station> lost) {
+    leave_outlet();
     std::vector<Station> gone{lost.begin(), lost.end()};
     for (const Station station : lost) { unwatch(outlets_.extract(station.number).mapped()->socket); }
     if (!lost.empty()) { latest_ = nullptr; }
@@ -163,7 +169,7 @@ void Link::close_ended(std::span<const Station> lost) {
         if (inlet.state == Inlet::State::open || has_unread) { return false; }
         unwatch(inlet.socket);
         if (inlet.has_borrowed) { inlet.recall(); }
-        if (std::erase(readable_, &inlet) != 0) { gone.push_back(inlet.station); }
+        if (std::erase(readable_, &inlet) + std::erase(successors_, &inlet) != 0) { gone.push_back(inlet.station); }
         return true;
     });
 

@@ -2,6 +2,7 @@ sources += files(
   'device.cpp',
   'direct_copy.cpp',
   'directory.cpp',
+  'filler.cpp',
   'host_ports.cpp',
   'inlet.cpp',
   'link.cpp',

@@ -31,9 +31,10 @@ Outlet::Outlet(Station to, Descriptor connected, SharedMemory memory) noexcept
       ring_{*reinterpret_cast<RingMemory*>(memory_.bytes().data())},
       writer_{ring_} {}
 
-bool Outlet::is_stalled(unsigned room, Time now) noexcept {
-    full_since_ = room != 0 ? never : std::min(full_since_, now);
-    return room == 0 && now - full_since_ > stall_limit;
+bool Outlet::is_stalled() noexcept {
+    const Time now = Clock::now();
+    full_since_ = std::min(full_since_, now);
+    return now - full_since_ > stall_limit;
 }
 
 void Outlet::ring_bell() noexcept {

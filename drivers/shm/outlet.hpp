@@ -1,5 +1,6 @@
 #pragma once
 
+#include <climits>
 #include <map>
 #include <memory>
 #include <unordered_map>
@@ -26,8 +27,14 @@ public:
 
     [[nodiscard]] RingWriter& writer() noexcept { return writer_; }
 
-    /// Whether the ring has been full for so long that packets are better dropped than kept waiting.
-    [[nodiscard]] bool is_stalled(unsigned room, Time now) noexcept;
+    /// As RingWriter::room(); but `stalled` once the ring has been full for so long that packets are better dropped.
+    [[nodiscard]] unsigned room(unsigned enough) noexcept {
+        const unsigned records = writer_.room(enough);
+        if (records == 0) [[unlikely]] { return is_stalled() ? stalled : 0; }
+        full_since_ = never;
+        return records;
+    }
+    static constexpr unsigned stalled = UINT_MAX;
 
     /// After a burst. No fence orders this after the packets: see Link::doze().
     void wake_reader() noexcept {
@@ -59,6 +66,7 @@ private:
         std::byte* memory = nullptr;
     };
 
+    bool is_stalled() noexcept;
     void ring_bell() noexcept;
     void take_answer(const Note& answer, const Descriptor& file);
     void follow_epoch() noexcept;

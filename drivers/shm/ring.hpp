@@ -4,10 +4,12 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <utility>
 
 #include <rpdk/work.hpp>
 
 #include "ib/opcode.hpp"
+#include "shm/filler.hpp"
 
 // The packets from one worker to another. Neither end trusts what the other writes: each keeps its own positions.
 namespace rpdk::shm {
@@ -78,14 +80,38 @@ public:
 
     [[nodiscard]] std::byte* start(std::uint32_t length) const noexcept { return ring_.record_at(next_, length); }
 
-    /// `traits` are the slot's GRH flag and service level.
+    /// Copies payload into the record that has been started.
+    std::byte* fill(std::byte* to, Bytes from) noexcept {
+        if (from.size() < Filler::least_bytes) { return copy_bytes(to, from); }
+        if (filler_.copy(to, from)) { unfenced_ += from.size(); }
+        return to + from.size();
+    }
+
+    /// `traits` are the slot's GRH flag and service level. The reader may not see the record before finish().
     void publish(std::uint32_t length, std::uint32_t traits) noexcept {
         const std::uint32_t word = RingMemory::Slot::lap(next_.lap()) | traits | length;
-        ring_.slot_at(next_).word.store(word, std::memory_order_release);
+        std::atomic<std::uint32_t>& slot = ring_.slot_at(next_).word;
         next_.pass(length);
+        if (unfenced_ == 0) [[likely]] { return slot.store(word, std::memory_order_release); }
+        // One fence serves several records, since the reader stops at the first of them.
+        if (held_slot_ == nullptr) {
+            held_slot_ = &slot;
+            held_word_ = word;
+        } else {
+            slot.store(word, std::memory_order_relaxed);
+        }
+        if (unfenced_ >= bytes_per_fence) { finish(); }
+    }
+
+    void finish() noexcept {
+        if (std::exchange(unfenced_, 0) == 0) [[likely]] { return; }
+        __builtin_ia32_sfence();
+        if (held_slot_ != nullptr) { std::exchange(held_slot_, nullptr)->store(held_word_, std::memory_order_release); }
     }
 
 private:
+    static constexpr std::size_t bytes_per_fence = 32 << 10;
+
     [[nodiscard]] unsigned known_room() const noexcept {
         const std::uint32_t slots = RingMemory::slot_count - std::min(next_.slot - read_.slot, RingMemory::slot_count);
         const std::uint32_t bytes =
@@ -96,6 +122,10 @@ private:
     RingMemory& ring_;
     RingMemory::Position next_;
     RingMemory::Position read_;
+    std::size_t unfenced_ = 0;  ///< Bytes that have gone round the cache.
+    std::atomic<std::uint32_t>* held_slot_ = nullptr;
+    std::uint32_t held_word_ = 0;
+    Filler filler_;
 };
 
 class RingReader {

@@ -84,8 +84,11 @@ Heard receive_note(const Descriptor& socket, Note& note, Descriptor& file) {
         return has_file ? load<int>(&envelope.control[CMSG_LEN(0)]) : -1;
     }};
     if (size < 0 && errno == EAGAIN) { return Heard::nothing; }
+    if (size > 0 && !file && (envelope.header.msg_flags & MSG_CTRUNC) != 0) {
+        log_once("cannot take a shm peer's memory for want of a file descriptor; raise ulimit -n");
+    }
     if (size > 0 && note.version != Note::current_version) {
-        log_notice("a shm peer runs another version of RPDK, and is refused");
+        log_once("a shm peer runs another version of RPDK, and is refused");
         return Heard::end;
     }
     return size == sizeof note ? Heard::note : Heard::end;

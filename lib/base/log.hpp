@@ -9,4 +9,7 @@ namespace rpdk {
 void log_notice(std::string_view text);
 void log_info(std::string_view text);
 
+/// A notice the first time, and after that only information. Texts that differ only in their numbers count as one.
+void log_once(std::string_view text);
+
 }  // namespace rpdk

@@ -23,7 +23,7 @@ Result<SharedMemory> SharedMemory::map(const Descriptor& file) {
     struct stat status {};
     const int seals = fcntl(file.get(), F_GET_SEALS);
     if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(file.get(), &status) != 0) {
-        return invalid("the shared memory is not sealed");
+        return invalid("the shared memory is missing, or not sealed");
     }
     const auto size = static_cast<std::size_t>(status.st_size);
 

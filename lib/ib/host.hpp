@@ -68,9 +68,10 @@ concept Host = requires(H& host, const SendWqe& wqe, ibv_wc& completion, std::ui
     { host.execute_locally(wqe) } -> std::same_as<ibv_wc_status>;
     { host.invalidate_for_peer(/*key=*/number) } -> std::same_as<bool>;
 
-    // Room for one packet from its BTH on, and the call that sends it. A datagram is aimed first.
+    // Room for one packet from its BTH on, and the calls that fill and send it. A datagram is aimed first.
     { host.aim(wqe.destination) } -> std::same_as<Aim>;
     { host.start_packet(/*bytes=*/number) } -> std::same_as<std::byte*>;
+    { host.fill(host.start_packet(number), /*payload=*/Bytes{}) } -> std::same_as<std::byte*>;
     host.send_packet(/*bytes=*/number);
 
     // A host that shares memory with its peer may carry out a WRITE, a READ or an atomic without packets. It does so

@@ -98,7 +98,7 @@ struct BthFields {
 
     /// Writes the BTH and the padding, and returns where the next header goes. Write the rest afterwards.
     std::byte* write(std::byte* to) const noexcept {
-        store(to + packet_bytes() - 4, std::uint32_t{0});
+        if (payload_bytes % 4 != 0) { store(to + packet_bytes() - 4, std::uint32_t{0}); }
         // With no alternate path a QP is always in the migrated state (17.2.8); a CNP speaks for no such state.
         const std::uint32_t first = Bth::opcode(opcode) | Bth::solicited(solicited ? 1 : 0) |
                                     Bth::migrated(cnp ? 0 : 1) | Bth::pad(-payload_bytes) | Bth::pkey(pkey);

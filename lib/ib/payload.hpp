@@ -26,14 +26,16 @@ inline bool visit_entries(H& host, KeyUser who, const ibv_sge* entry, std::uint3
     return true;
 }
 
-template <class H>
-inline bool gather(H& host, const SendWqe& wqe, std::uint32_t offset, std::uint32_t length, std::byte* to) noexcept {
+/// `copy` works as copy_bytes() does.
+template <class H, class Copy>
+inline bool gather(H& host, const SendWqe& wqe, std::uint32_t offset, std::uint32_t length, std::byte* to,
+                   Copy copy) noexcept {
     if (wqe.has(IBV_SEND_INLINE)) {
         copy_bytes(to, {wqe.inline_data() + offset, length});
         return true;
     }
     return visit_entries(host, KeyUser::qp, wqe.entries().data(), offset, length, access_local_read,
-                         [&](MutableBytes piece) { to = copy_bytes(to, piece); });
+                         [&](MutableBytes piece) { to = copy(to, piece); });
 }
 
 template <class H>

@@ -247,7 +247,7 @@ private:
         if (opcode_info[bth.opcode].has(OpcodeInfo::aeth)) { at = store(at, ack); }
         if (bth.payload_bytes != 0 &&
             !host.access(KeyUser::qp, oldest.key, oldest.address_or_value, bth.payload_bytes, IBV_ACCESS_REMOTE_READ,
-                         [&](MutableBytes piece) { at = copy_bytes(at, piece); })) {
+                         [&](MutableBytes piece) { at = host.fill(at, piece); })) {
             return lose_memory(host, oldest);
         }
         host.send_packet(bth.packet_bytes());

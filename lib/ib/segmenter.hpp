@@ -58,7 +58,8 @@ inline bool send_segment(H& host, const SendWqe& wqe, const Segment& segment, st
         at = store(store(store(at, Be64{wqe.address}), Be32{wqe.key}), Be32{wqe.length});
     }
     if (info.has(OpcodeInfo::immediate | OpcodeInfo::invalidate)) { at = store(at, wqe.immediate); }
-    if (!gather(host, wqe, segment.offset, segment.size, at)) [[unlikely]] { return false; }
+    const auto fill = [&](std::byte* to, Bytes from) { return host.fill(to, from); };
+    if (!gather(host, wqe, segment.offset, segment.size, at, fill)) [[unlikely]] { return false; }
     host.send_packet(bth.packet_bytes());
     return true;
 }

@@ -12,6 +12,7 @@
 #include <span>
 #include <string>
 #include <system_error>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -205,6 +206,8 @@ int main(int argc, char** argv) try {
     Peer peer{server, words[2].c_str(), size};
     server ? serve(peer, words[3] == "send_lat")
            : measure(peer, words[3], size, std::chrono::duration_cast<Clock::duration>(seconds));
+    // DPDK's memif can crash a poller whose peer closes, and it is the client that has the result.
+    if (server) { std::this_thread::sleep_for(std::chrono::seconds{1}); }
     return 0;
 } catch (const std::exception& error) {
     std::fprintf(stderr, "rpdk-verbs-perf: %s\n", error.what());

@@ -16,7 +16,10 @@ using namespace std::chrono_literals;
 /// Two devices on a fabric that no other process uses.
 class Fabric : public testing::Test {
 protected:
-    static std::string name() { return fmt::format("test{}", getpid()); }
+    static std::string name() {
+        static const std::string shared_with_children = fmt::format("test{}", getpid());
+        return shared_with_children;
+    }
     static Result<Device> open(std::string_view more = "") {
         return Device::open(fmt::format("rdma_shm0,fabric={}{}", name(), more));
     }

@@ -3,6 +3,7 @@
 #include "fabric.hpp"
 
 #include <poll.h>
+#include <sys/wait.h>
 
 namespace rpdk::shm {
 namespace {
@@ -121,6 +122,67 @@ TEST_F(Fabric, AFullRingHoldsDatagramsBackUntilItsReaderSeemsStopped) {
     const std::uint64_t dropped = count_of(near_device, "tx_drop_port_stalled");
     EXPECT_GT(dropped, 0U);
     EXPECT_TRUE(poll_until({&receiver}, [&] { return receiver.completions.size() == count - dropped; }));
+}
+
+TEST_F(Fabric, ASenderOutlivesAPeerWhoseRingIsFull) {
+    End sender{near_device, IBV_QPT_UD};
+    sender.ready();
+    const AddressHandle handle =
+        must(sender.pd.create_address_handle(must(near_device.path_to(address_of(far_device)))));
+    constexpr std::size_t count = 200;
+    for (std::size_t i = 0; i < count; ++i) {
+        must(to_result(sender.qp.post({.flags = IBV_SEND_SIGNALED,
+                                       .local = sender.region.slice(0, 4096),
+                                       .destination = handle.to(2, End::qkey)})));
+    }
+    far_device = {};
+    ASSERT_TRUE(poll_until({&sender}, [&] { return sender.completions.size() == count; }));
+    EXPECT_GT(count_of(near_device, "tx_drop_unreachable") + count_of(near_device, "tx_drop_port_stalled"), 0U);
+}
+
+TEST_F(Fabric, WaitingAcknowledgementsAreReadInBursts) {
+    End near{near_device};
+    End far{far_device};
+    join(near, far);
+    poll_for({&near, &far}, 3ms);
+    constexpr std::size_t count = 40;
+    for (std::size_t i = 0; i < count; ++i) {
+        must(to_result(near.qp.post(near.request(IBV_WR_RDMA_WRITE, 8, far))));
+        for (int turn = 0; turn < 2; ++turn) { far.poll(); }
+    }
+    const Worker worker = must(near_device.worker());
+    for (int turn = 0; turn < 2; ++turn) { worker.poll(); }
+    EXPECT_GE(count_of(near_device, "rx_packets"), count);
+}
+
+TEST_F(Fabric, ANewOwnerOfALidDoesNotHideTheOldOnesDeath) {
+    End server{far_device};
+    Listener listener = must(far_device.listen({localhost, 7000}));
+    const std::string lid = fmt::format(",lid={}", must(near_device.query_port()).lid);
+    near_device = {};
+    std::optional<Connection> request;
+    const auto take_request = [&] { return (request = listener.next_request()).has_value(); };
+
+    const pid_t child = fork();
+    if (child == 0) {
+        End first{must(open(lid))};
+        Connection connection = must(first.device.connect(first.qp, {localhost, 7000}));
+        poll_until({&first}, [&] { return connection.update() == ConnectionState::established; });
+        poll_for({&first}, 20ms);
+        _exit(0);
+    }
+    ASSERT_TRUE(poll_until({&server}, take_request));
+    Connection old = std::move(*request);
+    must(old.accept(server.qp));
+    ASSERT_TRUE(old.wait_established());
+    waitpid(child, nullptr, 0);
+
+    End second{must(open(lid))};
+    Connection fresh = must(second.device.connect(second.qp, {localhost, 7000}));
+    poll_for({&second}, 1ms);
+    ASSERT_TRUE(poll_until({&server, &second}, take_request));
+    EXPECT_EQ(old.update(), ConnectionState::disconnected);
+    EXPECT_EQ(request->update(), ConnectionState::requested);
 }
 
 TEST_F(Fabric, WhatAPeerSentBeforeItWentArrivesAndItsRingsGo) {

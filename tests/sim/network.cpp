@@ -41,7 +41,7 @@ public:
         network_.send({address_, peer_, {buffer_.begin(), buffer_.begin() + bytes}});
     }
 
-    void flush(Time /*now*/) noexcept { sent_ = 0; }
+    void flush() noexcept { sent_ = 0; }
     void after_turn(Time /*now*/) noexcept {}
 
     bool receive() noexcept {
