@@ -42,12 +42,14 @@ Process*& process() {
             process()->parent = parent;
             process()->has_eal = parent->has_eal;
         });
-        std::atexit([] {
-            for (Adapter& adapter : process()->adapters) { adapter.engine.settle(); }
-        });
         return new Process;
     }();
     return current;
+}
+
+/// After the program's own exit handlers, which may still send.
+[[gnu::destructor]] void settle_all() {
+    for (Adapter& adapter : process()->adapters) { adapter.engine.settle(); }
 }
 
 Result<> list_all(Process& self) {

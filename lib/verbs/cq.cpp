@@ -97,6 +97,9 @@ Result<> check_options(const ibv_cq_init_attr_ex& attr) {
 ibv_cq_ex* create_cq(ibv_context* context, ibv_cq_init_attr_ex* attr) {
     return create<Cq>("ibv_create_cq", context, {}, [&](Cq& cq) -> Result<> {
         RPDK_TRY(check_options(*attr));
+        if (attr->channel != nullptr && attr->channel->context != context) {
+            return invalid("the channel is of another context");
+        }
         const std::uint32_t depth = RPDK_TRY(depth_for(cq.engine, attr->cqe));
         cq.native = RPDK_TRY(cq.engine.worker.create_cq(depth, cq.subscriber()));
         cq.context = context;
@@ -145,7 +148,7 @@ int ibv_destroy_cq(ibv_cq* cq) { return shim_of(cq).destroy(__func__); }
 
 ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
     return pointer_from(__func__, [&]() -> Result<ibv_comp_channel*> {
-        auto channel = std::make_unique<CompletionChannel>();
+        auto channel = std::make_unique<CompletionChannel>(shim_of(context).engine);
         static_cast<ibv_comp_channel&>(*channel) = {context, channel->events.descriptor(), 0};
         if (channel->fd < 0) { return system_failure(errno, "cannot make its descriptor"); }
         return channel.release();
@@ -153,13 +156,14 @@ ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
 }
 
 int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
+    if (static_cast<CompletionChannel*>(channel)->engine.inherited()) { return 0; }
     if (std::atomic_ref{channel->refcnt} != 0) { return with_errno(EBUSY); }
     delete static_cast<CompletionChannel*>(channel);
     return 0;
 }
 
 int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) {
-    Engine& engine = shim_of(channel->context).engine;
+    Engine& engine = static_cast<CompletionChannel*>(channel)->engine;
     if (engine.inherited()) { return with_errno(EIO), -1; }
     engine.expect_wait();
     const auto taken = static_cast<CompletionChannel*>(channel)->events.take([](Cq* each) { ++each->unacknowledged; });

@@ -87,6 +87,9 @@ using Ah = Wrapper<ibv_ah, AddressHandle>;
 struct Cq;
 
 struct CompletionChannel : ibv_comp_channel {
+    explicit CompletionChannel(Engine& owner) noexcept : ibv_comp_channel{}, engine{owner} {}
+
+    Engine& engine;
     Mailbox<Cq*> events;
 };
 

@@ -22,7 +22,8 @@ std::uint64_t send_operations(const Device& device, ibv_qp_type type) {
     return type == IBV_QPT_RC ? rc : type == IBV_QPT_UC ? uc : ud;
 }
 
-Result<> check_options(const Device& device, const ibv_qp_init_attr_ex& attr) {
+Result<> check_options(ibv_context* context, const ibv_qp_init_attr_ex& attr) {
+    const Device& device = shim_of(context).engine.device;
     const auto gives = [&](unsigned options) { return (attr.comp_mask & options) != 0; };
     if (attr.qp_type != IBV_QPT_RC && attr.qp_type != IBV_QPT_UC && attr.qp_type != IBV_QPT_UD) {
         return unsupported("QPs but RC, UC and UD");
@@ -36,6 +37,10 @@ Result<> check_options(const Device& device, const ibv_qp_init_attr_ex& attr) {
     }
     if (!gives(IBV_QP_INIT_ATTR_PD) || attr.pd == nullptr || attr.send_cq == nullptr || attr.recv_cq == nullptr) {
         return invalid("a QP needs a PD, a send CQ and a receive CQ");
+    }
+    if (attr.pd->context != context || attr.send_cq->context != context || attr.recv_cq->context != context ||
+        (attr.srq != nullptr && attr.srq->context != context)) {
+        return invalid("a QP's PD, CQs and SRQ must be of one context");
     }
     return {};
 }
@@ -87,7 +92,7 @@ Result<> fill(Qp& qp, ibv_qp_init_attr_ex& attr) {
 
 ibv_qp* create_qp(ibv_context* context, ibv_qp_init_attr_ex* attr) {
     constexpr std::string_view call = "ibv_create_qp";
-    if (status_of(call, [&] { return check_options(shim_of(context).engine.device, *attr); }) != 0) { return nullptr; }
+    if (status_of(call, [&] { return check_options(context, *attr); }) != 0) { return nullptr; }
     Object* const srq = attr->srq != nullptr ? &shim_of(attr->srq) : nullptr;
     Qp* const qp =
         create<Qp>(call, context, {&shim_of(attr->pd), &shim_of(attr->send_cq), &shim_of(attr->recv_cq), srq},

@@ -90,6 +90,7 @@ Result<> require_connection(const Id& id) {
 }
 
 Result<> make_ready(Id& id, const ConnectionOptions& limits) {
+    RPDK_TRY(id.move_qp(IBV_QPS_INIT, limits));  // The program may have made the QP itself, or reset it.
     RPDK_TRY(id.move_qp(IBV_QPS_RTR, limits));
     return id.move_qp(IBV_QPS_RTS, limits);
 }

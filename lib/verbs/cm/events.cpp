@@ -32,6 +32,7 @@ bool prepare(Notice& notice, bool for_program) {
 
 /// Null, with errno set, if the wait fails.
 Notice* next_notice(Channel& channel, bool for_program) {
+    if (status_of("rdma_get_cm_event", [&] { return channel.claim(); }) != 0) { return nullptr; }
     if (Library* const library = Library::current()) {
         for (Adapter& adapter : library->adapters) { adapter.engine.expect_wait(); }
     }
@@ -48,6 +49,13 @@ Result<std::shared_ptr<Channel>> Channel::create() {
     channel->fd = channel->notices.descriptor();
     if (channel->fd < 0) { return system_failure(errno, "an event channel needs a descriptor", "raise ulimit -n"); }
     return channel;
+}
+
+Result<> Channel::claim() {
+    const auto ours = static_cast<int>(fork_generation());
+    if (int first = -1; owner.compare_exchange_strong(first, ours) || first == ours) { return {}; }
+    return fail(std::errc::io_error, "the channel belongs to the process that this one was forked from",
+                "create another");
 }
 
 /// The two kinds of parameters start alike.
@@ -76,6 +84,7 @@ void Id::post(std::unique_ptr<Notice> notice) {
 Result<> Id::move_to(rdma_event_channel* next) {
     std::shared_ptr<Channel> target =
         next != nullptr ? static_cast<Channel*>(next)->shared_from_this() : RPDK_TRY(Channel::create());
+    RPDK_TRY(target->claim());
     const std::lock_guard lock{mail_mutex_};
     if (mail_ != nullptr) {
         for (auto& waiting : mail_->notices.withdraw([&](const auto& each) { return each->subject.get() == this; })) {

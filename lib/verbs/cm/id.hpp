@@ -68,6 +68,10 @@ struct Notice : rdma_cm_event {
 struct Channel : rdma_event_channel, std::enable_shared_from_this<Channel> {
     static Result<std::shared_ptr<Channel>> create();
 
+    /// It belongs to the first process that uses it, since a forked child shares its descriptor but not its events.
+    Result<> claim();
+
+    std::atomic<int> owner{-1};  ///< A fork_generation().
     Mailbox<std::unique_ptr<Notice>> notices;
     std::shared_ptr<Channel> programs_share;
 };

@@ -1,9 +1,7 @@
 // The library's devices, and the life of an id.
 
 #include <atomic>
-#include <cstdlib>
 
-#include "base/log.hpp"
 #include "verbs/cm/id.hpp"
 
 namespace rpdk::verbs::cm {
@@ -24,8 +22,8 @@ Result<> open_adapters(std::list<Adapter>& adapters) {
     return {};
 }
 
-/// On Linux the kernel tells the peers of a process that ends.
-void say_farewell() {
+/// On Linux the kernel tells the peers of a process that ends. This runs after the program's own exit handlers.
+[[gnu::destructor]] void say_farewell() {
     Library* const library = Library::current();
     if (library == nullptr) { return; }
     const Uncancellable uncancellable;
@@ -47,17 +45,11 @@ void say_farewell() {
     }
 }
 
-/// Programs meet two errors as a matter of course: libfabric binds to each of the host's addresses in turn, and
-/// rdma_notify() usually comes too late.
-int refuse(std::string_view call, const Error& error) {
-    if (error.code == std::errc::address_not_available || error.code == std::errc::already_connected) {
-        const Uncancellable uncancellable;
-        log_info(fmt::format("{}: {}", call, error.message()));
-        errno = static_cast<int>(error.code);
-    } else {
-        report(call, error);
+bool is_inherited(const rdma_cm_id* id) {
+    for (const Library* library = latest.load(); library != nullptr; library = library->inherited) {
+        if (library != Library::current() && library->ids.contains(id)) { return true; }
     }
-    return -1;
+    return false;
 }
 
 void retire(Id& id) {
@@ -88,7 +80,6 @@ Result<Library*> Library::open() {
     RPDK_TRY(open_adapters(library->adapters));
     library->inherited = before;
     if (!latest.compare_exchange_strong(before, library.get())) { return before; }
-    std::atexit(say_farewell);
     return library.release();
 }
 
@@ -135,7 +126,7 @@ int call_on(std::string_view call, rdma_cm_id* id, const std::function<Result<Ou
         }
         return {};
     });
-    if (!result) { return refuse(call, result.error()); }
+    if (!result) { return report(call, result.error()), -1; }
     return awaited != nullptr ? await_event(*found, *awaited) : 0;
 }
 
@@ -169,6 +160,7 @@ int rdma_create_id(rdma_event_channel* channel, rdma_cm_id** id, void* context, 
 }
 
 int rdma_destroy_id(rdma_cm_id* id) {
+    if (id != nullptr && is_inherited(id)) { return 0; }
     std::shared_ptr<Id> retired;
     const int sign = call_on(__func__, id, [&](Id& self) {
         retired = self.shared_from_this();

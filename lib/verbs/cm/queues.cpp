@@ -35,16 +35,29 @@ Result<> supply_cq(rdma_cm_id& id, ibv_cq*& wanted, std::uint32_t depth, ibv_cq*
     return {};
 }
 
-void destroy_qp(Id& id) {
-    for (Membership& membership : id.memberships) { id.detach(membership); }
-    if (id.qp != nullptr) { ibv_destroy_qp(std::exchange(id.qp, nullptr)); }
-    for (ibv_cq** cq : {&id.send_cq, &id.recv_cq}) {
-        if (*cq != nullptr) { ibv_destroy_cq(std::exchange(*cq, nullptr)); }
+/// Destroying a queue waits for its events to be acknowledged, so it is best done without the library's mutex.
+struct TakenQueues {
+    static TakenQueues from(Id& id) {
+        for (Membership& membership : id.memberships) { id.detach(membership); }
+        return {std::exchange(id.qp, nullptr),
+                {std::exchange(id.send_cq, nullptr), std::exchange(id.recv_cq, nullptr)},
+                {std::exchange(id.send_cq_channel, nullptr), std::exchange(id.recv_cq_channel, nullptr)}};
     }
-    for (ibv_comp_channel** channel : {&id.send_cq_channel, &id.recv_cq_channel}) {
-        if (*channel != nullptr) { ibv_destroy_comp_channel(std::exchange(*channel, nullptr)); }
+
+    void destroy() const {
+        if (qp != nullptr) { ibv_destroy_qp(qp); }
+        for (ibv_cq* const cq : cqs) {
+            if (cq != nullptr) { ibv_destroy_cq(cq); }
+        }
+        for (ibv_comp_channel* const channel : channels) {
+            if (channel != nullptr) { ibv_destroy_comp_channel(channel); }
+        }
     }
-}
+
+    ibv_qp* qp = nullptr;
+    std::array<ibv_cq*, 2> cqs{};
+    std::array<ibv_comp_channel*, 2> channels{};
+};
 
 /// Leaves what it has made in the id, also when it fails.
 Result<> create_qp(Id& id, ibv_qp_init_attr_ex& attributes) {
@@ -156,7 +169,7 @@ int rdma_create_qp_ex(rdma_cm_id* id, ibv_qp_init_attr_ex* qp_init_attr) {
         if (self.qp != nullptr) { return invalid("the id has a QP already"); }
         RPDK_TRY(supply_pd(self, qp_init_attr, IBV_QP_INIT_ATTR_PD));
         ibv_qp_init_attr_ex attributes = *qp_init_attr;
-        RPDK_TRY(create_qp(self, attributes).or_else([&](const Error&) { destroy_qp(self); }));
+        RPDK_TRY(create_qp(self, attributes).or_else([&](const Error&) { TakenQueues::from(self).destroy(); }));
         *qp_init_attr = attributes;
         return Outcome::finished;
     });
@@ -167,10 +180,12 @@ int rdma_create_qp(rdma_cm_id* id, ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
 }
 
 void rdma_destroy_qp(rdma_cm_id* id) {
-    call_on(__func__, id, [](Id& self) {
-        destroy_qp(self);
+    TakenQueues taken;
+    call_on(__func__, id, [&](Id& self) {
+        taken = TakenQueues::from(self);
         return Outcome::finished;
     });
+    taken.destroy();
 }
 
 int rdma_create_srq_ex(rdma_cm_id* id, ibv_srq_init_attr_ex* attr) {
@@ -187,10 +202,12 @@ int rdma_create_srq(rdma_cm_id* id, ibv_pd* pd, ibv_srq_init_attr* attr) {
 }
 
 void rdma_destroy_srq(rdma_cm_id* id) {
-    call_on(__func__, id, [](Id& self) {
-        if (self.srq != nullptr) { ibv_destroy_srq(std::exchange(self.srq, nullptr)); }
+    ibv_srq* taken = nullptr;
+    call_on(__func__, id, [&](Id& self) {
+        taken = std::exchange(self.srq, nullptr);
         return Outcome::finished;
     });
+    if (taken != nullptr) { ibv_destroy_srq(taken); }
 }
 
 int rdma_create_ep(rdma_cm_id** id, rdma_addrinfo* res, ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
