@@ -86,9 +86,9 @@ protected:
             EXPECT_TRUE(Child(role, eal_arguments() + "pair,lid=" + std::to_string(side)).passes());
             return;
         }
-        if (std::system("unshare --map-root-user --net true") != 0) { GTEST_SKIP() << "needs a network namespace"; }
+        if (std::system("unshare --map-current-user --net true") != 0) { GTEST_SKIP() << "needs a network namespace"; }
         const char* const cable = "ip link add veth1 up type veth peer veth2 && ip link set veth2 up && exec \"$@\"";
-        const Words launcher{"unshare", "--map-root-user", "--net", "sh", "-c", cable, "sh"};
+        const Words launcher{"unshare", "--map-current-user", "--keep-caps", "--net", "sh", "-c", cable, "sh"};
         EXPECT_TRUE(Child(role, arguments_of(side), launcher).passes());
     }
 };
