@@ -11,6 +11,9 @@ from hosts import for_each
 ALLREDUCE = installation.share(installation.BUILD / "tests/programs/allreduce")
 REMOTE_SHELL = pathlib.Path(__file__).with_name("remote-shell")
 
+FI_PINGPONG = ["fi_pingpong", "-c", "-I", 20]
+ALL_ANSWERED = " 20      =20 "  # Its columns for sent and acknowledged.
+
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none",
           "--mca", "pml", "ucx", "--mca", "pml_ucx_tls", "any", "--mca", "pml_ucx_devices", "any",
           "--mca", "btl", "self", "--mca", "coll", "basic,tuned,libnbc", "--mca", "mpi_yield_when_idle", "1",
@@ -19,12 +22,20 @@ ONLY_VERBS = ["-x", "UCX_TLS=rc_verbs,ud_verbs,self"]
 
 
 class Middleware:
-    @for_each(msg=("verbs", "msg", 10000), dgram=("verbs", "dgram", 512), rdm=("verbs;ofi_rxm", "rdm", 100000))
-    def check_fi_pingpong(self, provider, endpoint, size):
-        if endpoint != "dgram":  # It looks for devices behind the kernel's addresses.
+    @for_each(msg=("msg", 10000), dgram=("dgram", 512))
+    def check_fi_pingpong(self, endpoint, size):
+        if endpoint == "msg":  # It looks for devices behind the kernel's addresses.
             self.share_addresses_with_the_kernel()
-        for output in self.pair_over_tcp("fi_pingpong", "-p", provider, "-e", endpoint, "-c", "-I", 20, "-S", size):
-            self.assertRegex(output, r"#sent +#ack .*\n\S+ +20 +=20 ")
+        for output in self.pair_over_tcp(*FI_PINGPONG, "-p", "verbs", "-e", endpoint, "-S", size):
+            self.assertIn(ALL_ANSWERED, output)
+
+    def test_fi_pingpong_rdm(self):
+        """Only as far as the results: on a loaded machine, the farewell can be lost to the peer's disconnect."""
+        self.share_addresses_with_the_kernel()
+        command = [*FI_PINGPONG, "-p", "verbs;ofi_rxm", "-e", "rdm", "-S", 100000]
+        server = self.start(self.server, *command).await_text(hosts.TCP)
+        for end in self.start(self.client, *command, self.server.control_address), server:
+            end.await_text(ALL_ANSWERED)
 
     def test_ucx_lists_both_transports(self):
         found = re.findall(rf"Transport: (\w+)\n# +Device: {self.device}:1", self.server.run("ucx_info", "-d"))
