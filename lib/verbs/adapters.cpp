@@ -84,7 +84,8 @@ Result<> open_all(Process& self) {
     }
     for (const std::string& specification : self.start_up.devices()) {
         Device device = RPDK_TRY(open_device(specification, 1, eal));
-        self.adapters.emplace_back(std::move(device), needs_eal(specification), self.start_up.cpus());
+        const auto lcore = needs_eal(specification) ? std::optional{self.start_up.lcore()} : std::nullopt;
+        self.adapters.emplace_back(std::move(device), lcore, self.start_up.cpus());
     }
     return {};
 }

@@ -15,8 +15,8 @@ struct Listing : ibv_device {
 /// An open device. It lasts as long as the process.
 class Adapter final : Subscriber {
 public:
-    Adapter(Device opened, bool on_eal, const std::optional<cpu_set_t>& cpus)
-        : engine{std::move(opened), on_eal, cpus, *this} {}
+    Adapter(Device opened, std::optional<unsigned> lcore, const std::optional<cpu_set_t>& cpus)
+        : engine{std::move(opened), lcore, cpus, *this} {}
 
     /// The first call in a process opens all its devices.
     static Result<Adapter*> of(const ibv_device& listed);

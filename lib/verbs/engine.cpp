@@ -1,5 +1,6 @@
 #include "verbs/engine.hpp"
 
+#include <rte_lcore.h>
 #include <sys/eventfd.h>
 
 #include "verbs/progress.hpp"
@@ -9,10 +10,11 @@ namespace rpdk::verbs {
 
 using namespace std::chrono_literals;
 
-Engine::Engine(Device opened, bool on_eal, const std::optional<cpu_set_t>& cpus, Subscriber& port_events)
+Engine::Engine(Device opened, std::optional<unsigned> lcore, const std::optional<cpu_set_t>& cpus,
+               Subscriber& port_events)
     : device{std::move(opened)},
       worker{device.worker(0).value()},
-      on_eal_{on_eal},
+      lcore_{lcore},
       cpus_{cpus},
       port_events_{port_events} {}
 
@@ -20,7 +22,10 @@ Result<> Engine::start() {
     if (bell_) { return {}; }
     bell_ = Descriptor{[] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); }};
     if (!bell_) { return system_failure(errno, "cannot make an eventfd"); }
-    Result<std::thread> thread = start_thread("rpdk-progress", cpus_, [this] { Progress{*this}.run(); });
+    Result<std::thread> thread = start_thread("rpdk-progress", cpus_, [this] {
+        RTE_PER_LCORE(_lcore_id) = lcore_.value_or(LCORE_ID_ANY);
+        Progress{*this}.run();
+    });
     if (!thread) { bell_ = {}; }
     RPDK_TRY(std::move(thread)).detach();
     return {};
@@ -50,6 +55,18 @@ void Engine::settle(const std::function<void()>& last_words) {
         idle_turns = worker.poll() ? 0 : idle_turns + 1;
     }
     lock_.unlock();
+}
+
+/// DPDK caches a pool's buffers by lcore, and without that cache a port runs at half its speed. So whoever holds the
+/// engine stands in for one. And kernel-backed ports make system calls, at which a thread could be cancelled.
+void Engine::enter_eal() noexcept {
+    holders_lcore_ = std::exchange(RTE_PER_LCORE(_lcore_id), *lcore_);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &holders_cancel_state_);
+}
+
+void Engine::leave_eal() const noexcept {
+    RTE_PER_LCORE(_lcore_id) = holders_lcore_;
+    pthread_setcancelstate(holders_cancel_state_, nullptr);
 }
 
 void Engine::deliver_events() noexcept {

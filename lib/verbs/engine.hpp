@@ -31,8 +31,9 @@ public:
     class Turn;
     class Control;
 
-    /// `cpus` are for its progress thread; by default it has those of the thread that starts it.
-    Engine(Device opened, bool on_eal, const std::optional<cpu_set_t>& cpus, Subscriber& port_events);
+    /// `lcore` is there if the device runs on an EAL: see StartUp. `cpus` are for its progress thread; by default it
+    /// has those of the thread that starts it.
+    Engine(Device opened, std::optional<unsigned> lcore, const std::optional<cpu_set_t>& cpus, Subscriber& port_events);
 
     const Device device;
     const Worker worker;
@@ -65,26 +66,28 @@ private:
 
     void enter() noexcept {
         lock_.lock();
-        // DPDK's kernel-backed ports make system calls.
-        if (on_eal_) { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state_); }
+        if (lcore_) { enter_eal(); }
     }
 
     void leave() noexcept {
         called_ = true;
         if (device.has_events()) [[unlikely]] { deliver_events(); }
         if (sleep_.load(std::memory_order_relaxed) == Sleep::deep) [[unlikely]] { wake(); }
-        if (on_eal_) { pthread_setcancelstate(cancel_state_, nullptr); }
+        if (lcore_) { leave_eal(); }
         lock_.unlock();
     }
 
+    void enter_eal() noexcept;
+    void leave_eal() const noexcept;
     void deliver_events() noexcept;
     void wake() noexcept;
 
     SpinLock lock_;
-    const bool on_eal_;
+    const std::optional<unsigned> lcore_;
     bool inherited_ = false;
     bool called_ = false;  ///< By the program, since the progress thread last dozed.
-    int cancel_state_ = 0;
+    int holders_cancel_state_ = 0;
+    unsigned holders_lcore_ = 0;
     std::atomic<Sleep> sleep_{Sleep::none};
     std::atomic<std::uint32_t> polls_{0};
     std::atomic<std::uint32_t> waits_{0};

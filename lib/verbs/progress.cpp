@@ -109,7 +109,8 @@ void Progress::stand_down() {
     const std::uint32_t waits = waits_seen_;
     while (engine_.waits_ == waits) {
         sleep_until(Clock::now() + nap, -1);
-        if (take_polls() < polls_per_nap) { break; }
+        // Polls are few, too, when each moves much data.
+        if (take_polls() < (engine_.lock_.is_held() ? 1 : polls_per_nap)) { break; }
         patience_ = std::max(patience_ - patience_ / 16 - 1, least_patience);
     }
     engine_.sleep_ = Engine::Sleep::none;

@@ -13,6 +13,8 @@ public:
     [[nodiscard]] bool try_lock() noexcept { return !held_.exchange(true, std::memory_order_acquire); }
     void unlock() noexcept { held_.store(false, std::memory_order_release); }
 
+    [[nodiscard]] bool is_held() const noexcept { return held_.load(std::memory_order_relaxed); }
+
 private:
     void wait_in_line() noexcept;
 

@@ -1,6 +1,7 @@
 #include "verbs/start_up.hpp"
 
 #include <numa.h>
+#include <rte_lcore.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -120,6 +121,7 @@ Result<std::shared_ptr<const void>> StartUp::start_eal() {
     const auto start = [&] {
         if (!places_lcores) { words.insert(words.begin() + 1, roaming_lcore()); }
         running = Eal::start(words).map([](Eal eal) { return std::make_shared<Eal>(std::move(eal)); });
+        lcore_ = rte_lcore_id();
         if (places_lcores) { sched_getaffinity(0, sizeof(cpu_set_t), &cpus_.emplace()); }
     };
     RPDK_TRY(start_thread("rpdk-eal", cpus_, start)).join();

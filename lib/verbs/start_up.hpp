@@ -24,9 +24,13 @@ public:
     /// It leaves the calling thread, and getopt(), as they were. The EAL runs while the result is kept.
     Result<std::shared_ptr<const void>> start_eal();
 
+    /// The main lcore of an EAL that we started, which no thread runs. In the program's own EAL it is LCORE_ID_ANY.
+    [[nodiscard]] unsigned lcore() const noexcept { return lcore_; }
+
 private:
     CommandLine line_;
     std::optional<cpu_set_t> cpus_;
+    unsigned lcore_ = 0;
 };
 
 }  // namespace rpdk::verbs
