@@ -352,6 +352,42 @@ TEST_F(Recovery, ADroppedMessageLeavesItsReceiveInTheSrq) {
     EXPECT_EQ(count_of(right, "rx_drop_too_long"), 2U);
 }
 
+TEST_F(Recovery, TwoWritersShareATargetThroughLossReorderingAndDuplicates) {
+    constexpr std::uint32_t rounds = 200;
+    constexpr std::uint32_t length = 30'000;
+    const Device third = network.add_host();
+    Pair first{left, right};
+    Pair second{third, right};
+    std::uint64_t sum = 0;
+    const auto share_sum = [&](const Pair& pair) {
+        return must(pair.b.pd.register_memory(std::as_writable_bytes(std::span{&sum, 1}),
+                                              IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_ATOMIC));
+    };
+    const std::array sums{share_sum(first), share_sum(second)};
+    network.faults = {.loss = 0.01, .duplication = 0.01, .reordering = 0.01};
+
+    for (std::uint32_t round = 1; round <= rounds; ++round) {
+        for (Pair* const pair : {&first, &second}) {
+            std::fill_n(pair->b.memory.begin(), length, std::byte{});
+            pair->post(IBV_WR_RDMA_WRITE, length);
+            must(pair->a.qp.post({.opcode = IBV_WR_ATOMIC_FETCH_AND_ADD,
+                                  .flags = IBV_SEND_SIGNALED,
+                                  .local = pair->a.region.slice(length, 8),
+                                  .remote = sums[pair == &first ? 0 : 1].remote(),
+                                  .atomic = {1}}));
+        }
+        ASSERT_TRUE(network.run(
+            [&] { return second.a.poll(), first.has_completed(2 * round) && second.has_completed(2 * round); }));
+        for (const Pair* const pair : {&first, &second}) {
+            ASSERT_EQ(pair->a.completions.back().status, IBV_WC_SUCCESS);
+            ASSERT_EQ(std::memcmp(pair->a.memory.data(), pair->b.memory.data(), length), 0);
+        }
+    }
+    EXPECT_EQ(sum, 2 * rounds);
+    EXPECT_GT(count_of(left, "tx_retransmits"), 0U);
+    EXPECT_GT(count_of(third, "tx_retransmits"), 0U);
+}
+
 TEST_F(Recovery, ADeadPeerDoesNotHoldUpALiveOne) {
     Pair live{left, right};
     live.post(IBV_WR_RDMA_WRITE, 1 << 20);

@@ -240,6 +240,15 @@ Owned<rdma_addrinfo> look_up(const char* node, std::uint16_t port, rdma_addrinfo
     return Owned{found};
 }
 
+TEST_F(Cm, ConnectsAQpThatIsInReset) {
+    const Server remote;
+    const Socket socket{other.route_to(remote.port())};
+    socket.move_to(IBV_QPS_RESET);
+    socket.connect();
+    other.expect(RDMA_CM_EVENT_ESTABLISHED);
+    EXPECT_EQ(socket.query().qp_state, IBV_QPS_RTS);
+}
+
 TEST(AddressInfo, GivesASourceToListenOnOrADestination) {
     const Owned source = look_up(nullptr, 7471, {.ai_flags = RAI_PASSIVE, .ai_port_space = RDMA_PS_UDP});
     EXPECT_EQ(source->ai_qp_type, IBV_QPT_UD);

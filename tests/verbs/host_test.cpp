@@ -224,6 +224,49 @@ TEST(ShmFork, AfterOpeningLetsTheChildOpenItsOwnDevice) {
     EXPECT_TRUE(Child{role}.passes());
 }
 
+TEST(Fork, LeavesTheParentsObjectsAndEventsToTheParent) {
+    const auto role = [] {
+        Pair pair;
+        const Channel channel;
+        const Owned id = channel.create_id();
+        ok(rdma_resolve_addr(id, nullptr, Address{1}, patience.count()));
+        EXPECT_TRUE(passes_in_fork([&] {
+            rdma_cm_event* event = nullptr;
+            EXPECT_EQ(error_of(rdma_get_cm_event(channel, &event)), EIO);
+            ibv_sge data = pair.near.slice(0, 1);
+            EXPECT_EQ(pair.near.post(Queues::request(IBV_WR_SEND, data)), EIO);
+            EXPECT_EQ(rdma_destroy_id(id), 0);
+            EXPECT_EQ(ibv_destroy_comp_channel(pair.near.channel), 0);
+        }));
+        channel.expect(RDMA_CM_EVENT_ADDR_RESOLVED);
+    };
+    EXPECT_TRUE(Child{role}.passes());
+}
+
+TEST(Fork, LeavesAnUnusedChannelToTheChild) {
+    const auto role = [] {
+        const Channel channel;
+        EXPECT_TRUE(passes_in_fork([&] { EXPECT_TRUE(channel.route_to(1)); }));
+    };
+    EXPECT_TRUE(Child{role}.passes());
+}
+
+TEST(ShmExit, LeavesConnectionsToTheProgramsOwnHandlers) {
+    const ServerProcess server;
+    Child child{[] {
+        static std::optional<Client> client;
+        std::atexit([] {
+            client->exchange();
+            client->disconnect();
+            parent.tell(client->exchanges);
+        });
+        client.emplace(parent.hear());
+    }};
+    child.tell(server.port);
+    EXPECT_EQ(child.hear(), 1U);
+    EXPECT_TRUE(child.passes());
+}
+
 TEST(ShmFork, LeavesNoChildToKeepAKilledParentsConnectionsAlive) {
     Child child{[] {
         const Server server;

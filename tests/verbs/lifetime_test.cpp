@@ -132,6 +132,17 @@ TEST_F(Sloppy, ProgramsExitWithWorkInFlight) {
     EXPECT_TRUE(Child{role}.passes());
 }
 
+TEST(Contexts, DoNotShareQueuesOrChannels) {
+    const Owned one{open_device()};
+    const Owned another{open_device()};
+    const Queues ours{one};
+    const Queues theirs{another};
+    ibv_qp_init_attr_ex attributes = ours.qp_attributes();
+    attributes.recv_cq = theirs.cq;
+    EXPECT_EQ(error_of(ibv_create_qp_ex(one, &attributes)), EINVAL);
+    EXPECT_EQ(error_of(ibv_create_cq(one, 1, nullptr, theirs.channel, 0)), EINVAL);
+}
+
 TEST(Contexts, AreIndependentAndLeaveNothingBehind) {
     const auto role = [] {
         const auto use_two = [] {
