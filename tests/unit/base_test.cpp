@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 #include <numaif.h>
+#include <sys/mman.h>
 
+#include <algorithm>
 #include <deque>
 #include <fstream>
 #include <random>
@@ -100,6 +102,21 @@ TEST(Buffers, AreZeroedAlignedAndRefusedWhenImpossible) {
     EXPECT_EQ(Buffer::allocate(0).error().code, std::errc::invalid_argument);
     EXPECT_EQ(Buffer::allocate(SIZE_MAX).error().code, std::errc::invalid_argument);
     EXPECT_EQ(Buffer::allocate(1, 9999).error().code, std::errc::invalid_argument);
+}
+
+TEST(Buffers, LeaveOtherThreadsMappingsAlone) {
+    const std::jthread allocator{[](const std::stop_token& stop) {
+        while (!stop.stop_requested()) { must(Buffer::allocate(1)); }
+    }};
+    constexpr std::size_t size = 3 << 20;
+    std::vector<void*> ours;
+    for (const Time end = Clock::now() + std::chrono::milliseconds{200}; Clock::now() < end && ours.size() < 10'000;) {
+        ours.push_back(mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+        for (const Time later = Clock::now() + std::chrono::microseconds{10}; Clock::now() < later;) {}
+    }
+    const auto is_whole = [](void* each) { return msync(each, size, MS_ASYNC) == 0; };
+    EXPECT_TRUE(std::all_of(ours.begin(), ours.end(), is_whole));
+    for (void* const each : ours) { munmap(each, size); }
 }
 
 TEST(Buffers, TakeReservedHugepagesExactlyWhenSomeAreFree) {
