@@ -2,6 +2,7 @@
 
 #include <rte_eal.h>
 #include <rte_errno.h>
+#include <rte_ethdev.h>
 #include <rte_launch.h>
 #include <rte_lcore.h>
 
@@ -43,6 +44,19 @@ std::string remedy_for(int code) {
     }
 }
 
+/// A memif port leaves a handler with the EAL's interrupt thread, which rte_eal_cleanup() wakes and then unmaps memory
+/// under. That crashes now and then, so with such a port only the ports are closed, and exit does the rest.
+void clean_up() {
+    bool has_memif = false;
+    std::uint16_t port = 0;
+    RTE_ETH_FOREACH_DEV(port) {
+        rte_eth_dev_info info{};
+        has_memif |= rte_eth_dev_info_get(port, &info) == 0 && info.driver_name == std::string_view{"net_memif"};
+    }
+    if (!has_memif) { return void(rte_eal_cleanup()); }
+    RTE_ETH_FOREACH_DEV(port) { rte_eth_dev_close(port); }
+}
+
 }  // namespace
 
 /// An initialised EAL, which is cleaned up only by whoever started it.
@@ -52,7 +66,7 @@ public:
     Runtime(const Runtime&) = delete;
     Runtime& operator=(const Runtime&) = delete;
     ~Runtime() {
-        if (ours_) { rte_eal_cleanup(); }
+        if (ours_) { clean_up(); }
     }
 
     static Result<std::shared_ptr<Runtime>> acquire(CommandLine line) {

@@ -64,7 +64,6 @@ public:
     static void close() {
         roce::let_peer_stop_polling(port_id);
         rte_eth_dev_stop(port_id);
-        rte_eth_dev_close(port_id);
     }
 
     void send(std::uint16_t count, Kind kind = Kind::data) {
