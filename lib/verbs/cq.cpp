@@ -39,18 +39,18 @@ int req_notify_cq(ibv_cq* cq, int solicited_only) {
     Cq& queue = shim_of(cq);
     return status_of("ibv_req_notify_cq", [&]() -> Result<> {
         RPDK_TRY(queue.engine.check_own());
-        queue.engine.expect_wait();
         const Engine::Turn turn{queue.engine};
+        queue.engine.note_arming();
         return queue.native.arm(solicited_only != 0);
     });
 }
 
 int next_poll(ibv_cq_ex* cq) {
-    ibv_wc& current = shim_of(cq).current;
-    const int count = poll_cq(ibv_cq_ex_to_cq(cq), 1, &current);
+    ibv_wc& taken = shim_of(cq).current;
+    const int count = poll_cq(ibv_cq_ex_to_cq(cq), 1, &taken);
     if (count != 1) { return count == 0 ? ENOENT : -count; }
-    cq->wr_id = current.wr_id;
-    cq->status = current.status;
+    cq->wr_id = taken.wr_id;
+    cq->status = taken.status;
     return 0;
 }
 
@@ -63,7 +63,7 @@ int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attr) {
 }
 
 template <auto field, class Value>
-Value read(ibv_cq_ex* cq) {
+Value current(ibv_cq_ex* cq) {
     return shim_of(cq).current.*field;
 }
 
@@ -71,16 +71,16 @@ void add_extended_calls(ibv_cq_ex& cq) {
     cq.start_poll = start_poll;
     cq.next_poll = next_poll;
     cq.end_poll = [](ibv_cq_ex* self) { shim_of(self).polling.unlock(); };
-    cq.read_opcode = read<&ibv_wc::opcode>;
-    cq.read_vendor_err = read<&ibv_wc::vendor_err>;
-    cq.read_byte_len = read<&ibv_wc::byte_len>;
+    cq.read_opcode = current<&ibv_wc::opcode>;
+    cq.read_vendor_err = current<&ibv_wc::vendor_err>;
+    cq.read_byte_len = current<&ibv_wc::byte_len>;
     cq.read_imm_data = [](ibv_cq_ex* self) { return shim_of(self).current.imm_data; };
-    cq.read_qp_num = read<&ibv_wc::qp_num>;
-    cq.read_src_qp = read<&ibv_wc::src_qp>;
-    cq.read_wc_flags = read<&ibv_wc::wc_flags>;
-    cq.read_slid = read<&ibv_wc::slid>;
-    cq.read_sl = read<&ibv_wc::sl>;
-    cq.read_dlid_path_bits = read<&ibv_wc::dlid_path_bits>;
+    cq.read_qp_num = current<&ibv_wc::qp_num>;
+    cq.read_src_qp = current<&ibv_wc::src_qp>;
+    cq.read_wc_flags = current<&ibv_wc::wc_flags>;
+    cq.read_slid = current<&ibv_wc::slid>;
+    cq.read_sl = current<&ibv_wc::sl>;
+    cq.read_dlid_path_bits = current<&ibv_wc::dlid_path_bits>;
 }
 
 Result<> check_options(const ibv_cq_init_attr_ex& attr) {
@@ -165,8 +165,11 @@ int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
 int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) {
     Engine& engine = static_cast<CompletionChannel*>(channel)->engine;
     if (engine.inherited()) { return with_errno(EIO), -1; }
-    engine.expect_wait();
-    const auto taken = static_cast<CompletionChannel*>(channel)->events.take([](Cq* each) { ++each->unacknowledged; });
+    Mailbox<Cq*>& events = static_cast<CompletionChannel*>(channel)->events;
+    if (events.would_block()) {
+        engine.poll_before_waiting([&] { return !events.empty(); });
+    }
+    const auto taken = events.take([](Cq* each) { ++each->unacknowledged; });
     if (!taken) { return -1; }
     *cq = ibv_cq_ex_to_cq(*taken);
     *cq_context = (*taken)->cq_context;

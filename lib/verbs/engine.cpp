@@ -42,6 +42,28 @@ void Engine::expect_wait() noexcept {
     if (sleep_ == Sleep::standing_down) { wake(); }
 }
 
+void Engine::poll_before_waiting(const std::function<bool()>& done) {
+    // A program may arm a few times for each wait that finds no event there already.
+    constexpr unsigned armings_per_wait = 4;
+    const Time start = Clock::now();
+    for (bool first = true;; first = false) {
+        const Turn turn{*this};
+        if (first) { waiters_spin_.renew(); }
+        const Duration waited = Clock::now() - start;
+        if (waited > waiters_spin_.time()) {
+            trusted_armings_ = 0;
+            waiters_spin_.missed();
+            return expect_wait();
+        }
+        if (done()) {
+            trusted_armings_ = armings_per_wait;
+            return waiters_spin_.caught_after(waited);
+        }
+        note_poll();
+        worker.poll();
+    }
+}
+
 /// exit() may come from a signal handler, with the engine held by this very thread; so it does not wait for long.
 void Engine::settle(const std::function<void()>& last_words) {
     const Uncancellable uncancellable;

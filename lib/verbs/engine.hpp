@@ -10,6 +10,7 @@
 
 #include "base/descriptor.hpp"
 #include "base/uncancellable.hpp"
+#include "verbs/spin_budget.hpp"
 #include "verbs/spin_lock.hpp"
 
 namespace rpdk::verbs {
@@ -52,6 +53,15 @@ public:
     /// The program is about to wait for an event, so the progress thread must take over now.
     void expect_wait() noexcept;
 
+    /// For a thread that would block: it first polls in the progress thread's place, until `done` or for a short while.
+    void poll_before_waiting(const std::function<bool()>& done);
+
+    /// In a Turn that arms a CQ. The program may now wait where we cannot see it, unless its habit is the call above.
+    void note_arming() noexcept {
+        if (trusted_armings_ == 0) { return expect_wait(); }
+        --trusted_armings_;
+    }
+
     /// At exit: runs `last_words` with the engine held, and sends what is still owed to peers.
     void settle(const std::function<void()>& last_words = {});
 
@@ -88,6 +98,8 @@ private:
     bool called_ = false;  ///< By the program, since the progress thread last dozed.
     int holders_cancel_state_ = 0;
     unsigned holders_lcore_ = 0;
+    unsigned trusted_armings_ = 0;
+    SpinBudget waiters_spin_;
     std::atomic<Sleep> sleep_{Sleep::none};
     std::atomic<std::uint32_t> polls_{0};
     std::atomic<std::uint32_t> waits_{0};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fcntl.h>
 #include <sys/eventfd.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -28,6 +29,12 @@ public:
 
     /// Negative, with errno set, if the process has none left.
     [[nodiscard]] int descriptor() const noexcept { return count_; }
+
+    [[nodiscard]] bool empty() const {
+        const std::lock_guard lock{mutex_};
+        return letters_.empty();
+    }
+    [[nodiscard]] bool would_block() const { return empty() && (fcntl(count_, F_GETFL) & O_NONBLOCK) == 0; }
 
     void put(Letter letter) {
         const Uncancellable uncancellable;
@@ -66,7 +73,7 @@ public:
     }
 
 private:
-    std::mutex mutex_;
+    mutable std::mutex mutex_;
     std::deque<Letter> letters_;
     const int count_ = eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC);
 };

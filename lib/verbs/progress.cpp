@@ -19,10 +19,6 @@ constexpr Duration nap = 1ms;
 constexpr std::uint32_t polls_per_nap = 16;
 
 constexpr Duration look_period = 20us;
-constexpr Duration shortest_spin = 2us;
-constexpr Duration longest_spin = 128us;
-constexpr unsigned spells_per_trial = 64;
-
 constexpr unsigned least_patience = 2;
 constexpr unsigned most_patience = 1024;
 
@@ -59,22 +55,19 @@ bool Progress::turn() {
     return busy;
 }
 
-/// Spinning saves a wake-up if this thread has a CPU to itself, and delays the next packet if it shares the program's.
-/// So the spin halves whenever it catches nothing, and is tried at full length now and then.
 void Progress::work() {
     if (!turn()) { return; }
-    if (++spells_ % spells_per_trial == 0) { spin_ = longest_spin; }
+    spin_.renew();
     busy_at_ = Clock::now();
     Time idle_at = busy_at_;
     for (Time next_look = busy_at_ + look_period; !program_has_taken_over();) {
         const bool busy = turn();
         const Time now = Clock::now();
         if (busy) {
-            spin_ = std::clamp(4 * (idle_at - busy_at_), spin_, longest_spin);
+            spin_.caught_after(idle_at - busy_at_);
             busy_at_ = now;
-        } else if (now - busy_at_ > std::max(spin_, shortest_spin)) {
-            spin_ /= 2;
-            return;
+        } else if (now - busy_at_ > spin_.time()) {
+            return spin_.missed();
         }
         idle_at = now;
         if (now >= next_look) {

@@ -27,8 +27,7 @@ private:
 
     Engine& engine_;
     Time busy_at_{};
-    Duration spin_{};
-    unsigned spells_ = 0;  ///< Of work.
+    SpinBudget spin_;
 
     std::uint32_t polls_seen_ = 0;
     std::uint32_t waits_seen_ = 0;
