@@ -72,10 +72,10 @@ public:
     GetoptKeeper(const GetoptKeeper&) = delete;
     GetoptKeeper& operator=(const GetoptKeeper&) = delete;
     ~GetoptKeeper() {
-        static std::string* const word = new std::string;  // libc keeps a pointer into it.
+        static std::string word;  // libc keeps a pointer into it.
         opterr = 0;
         optind = 0;
-        step(*word = "-x" + rest_);
+        step(word = "-x" + rest_);
         std::tie(optind, opterr, optopt, optarg) = visible_;
     }
 
@@ -115,6 +115,11 @@ Result<std::shared_ptr<const void>> StartUp::start_eal() {
     std::vector<std::string> words = line_.eal;
     words.insert(words.begin() + 1, "--log-level=lib.*:error");
     if (!names_files) { words.insert(words.begin() + 1, "--in-memory"); }
+    // The program did not ask for a listening socket, and the EAL does not start if it cannot make one.
+    if (!line_.gives("--telemetry")) { words.insert(words.begin() + 1, "--no-telemetry"); }
+    const bool picks_devices =
+        line_.gives("-a") || line_.gives("--allow") || line_.gives("-b") || line_.gives("--block");
+    if (!picks_devices) { words.insert(words.begin() + 1, "--no-pci"); }
 
     const GetoptKeeper keeper;
     Result<std::shared_ptr<const void>> running;

@@ -65,6 +65,7 @@ class Roce(OnEachDriver, hosts.Roce):
         host = self.ordinary_user_with("--no-pci", "--no-huge", "--vdev", "net_null0,no-rx=1",
                                        "--vdev", "rdma_roce0,port=net_null0,ip=192.0.2.1/24")
         self.assertIn("PORT_ACTIVE", host.run("ibv_devinfo"))
+        self.assertIn("PORT_ACTIVE", host.run("env", "RUNTIME_DIRECTORY=/proc/unwritable", "ibv_devinfo"))
 
     def test_a_pci_port_that_is_not_bound_says_what_to_do(self):
         absent = "ffff:ff:1f.7"

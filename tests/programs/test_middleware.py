@@ -30,7 +30,7 @@ class Middleware:
             self.assertIn(ALL_ANSWERED, output)
 
     def test_fi_pingpong_rdm(self):
-        """Only as far as the results: on a loaded machine, the farewell can be lost to the peer's disconnect."""
+        """Only as far as the results: its teardown fails now and then on a loaded machine, as doc/rpdk-run.md says."""
         self.share_addresses_with_the_kernel()
         command = [*FI_PINGPONG, "-p", "verbs;ofi_rxm", "-e", "rdm", "-S", 100000]
         server = self.start(self.server, *command).await_text(hosts.TCP)
@@ -67,6 +67,7 @@ class Shm(Middleware, hosts.Shm):
         no_device = ["-x", "UCX_NET_DEVICES=none:1"]
         with self.server.start_bare(*MPIRUN, *ONLY_VERBS, *no_device, "-n", 2, installation.RUN, ALLREDUCE) as mpirun:
             self.assertNotIn("wrong", mpirun.await_failure().out)
+            self.assertRegex(mpirun.out + mpirun.err, "none:1.* not available")
 
 
 class Roce(Middleware, hosts.Roce):
