@@ -115,7 +115,7 @@ driver::Created<driver::Listener> ManagementService::Reservation::listen(const L
 }
 
 Result<Location> ManagementService::locate(const Endpoint& peer, ServiceSpace space, const Endpoint& local) {
-    const Locator::Location found = RPDK_TRY(locator_.locate(static_cast<ServiceSpace>(space), peer));
+    const Locator::Location found = RPDK_TRY(locator_.locate(space, peer));
     Location location{{found.source, local.port != 0 ? local.port : random_port()}, found.path};
     if (local.address.is_unspecified() || local.address == found.source) { return location; }
 
@@ -148,7 +148,7 @@ driver::Created<driver::Reservation> ManagementService::reserve(const Endpoint& 
 }
 
 driver::Created<driver::Reservation> ManagementService::reserve_exactly(const Endpoint& local, ServiceSpace space) {
-    Locator::Claim claim = RPDK_TRY(locator_.claim(static_cast<ServiceSpace>(space), local));
+    Locator::Claim claim = RPDK_TRY(locator_.claim(space, local));
     const std::lock_guard lock{mutex_};
     if (find_reservation(local, space) != nullptr) {
         return fail(std::errc::address_in_use, local.str() + " is already in use", "choose another port");

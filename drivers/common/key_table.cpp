@@ -47,42 +47,45 @@ Result<KeyTable::Key> KeyTable::add(std::unique_ptr<Entry> entry) {
 }
 
 Result<KeyTable::Key> KeyTable::add_region(std::uint64_t domain, const RegionSetup& setup) {
-    return add(RPDK_TRY(make_region(domain, setup)));
+    auto entry = std::make_unique<Entry>();
+    RPDK_TRY(describe(*entry, domain, setup));
+    return add(std::move(entry));
 }
 
 Result<> KeyTable::replace_region(Key& key, std::uint64_t domain, const RegionSetup& setup) {
-    std::unique_ptr<Entry> entry = RPDK_TRY(make_region(domain, setup));
+    auto entry = std::make_unique<Entry>();
+    RPDK_TRY(describe(*entry, domain, setup));
     entry->key = entry->allocated_key = key.value();
     entry->edition = key.entry_->edition + 1;
-    entries_.publish(entry->key, entry.get());
-    dispose(std::unique_ptr<Entry>{key.entry_.release()});
-    key.entry_.reset(entry.release());
+    std::unique_ptr<Entry> old{key.entry_.release()};
+    key.entry_ = {entry.release(), Revoke{this}};
+    entries_.publish(old->key, key.entry_.get());
+    dispose(std::move(old));
     return {};
 }
 
-Result<std::unique_ptr<KeyTable::Entry>> KeyTable::make_region(std::uint64_t domain, const RegionSetup& setup) {
-    auto entry = std::make_unique<Entry>();
-    entry->grant = {setup.address, setup.length, domain, setup.access | access_local_read};
+Result<> KeyTable::describe(Entry& entry, std::uint64_t domain, const RegionSetup& setup) {
+    entry.grant = {setup.address, setup.length, domain, setup.access | access_local_read};
     const bool writable = (setup.access & IBV_ACCESS_LOCAL_WRITE) != 0;
     switch (setup.kind) {
         case RegionSetup::Kind::contiguous:
             RPDK_TRY(make_resident({setup.memory, setup.length}, writable));
-            entry->displacement = reinterpret_cast<std::uintptr_t>(setup.memory) - setup.address;
+            entry.displacement = reinterpret_cast<std::uintptr_t>(setup.memory) - setup.address;
             break;
         case RegionSetup::Kind::page_list:
             for (const std::byte* page : setup.pages) { RPDK_TRY(make_resident({page, setup.page_size}, writable)); }
-            entry->kind = Kind::page_list;
-            entry->pages.assign(setup.pages.begin(), setup.pages.end());
-            entry->page_size = setup.page_size;
+            entry.kind = Kind::page_list;
+            entry.pages.assign(setup.pages.begin(), setup.pages.end());
+            entry.page_size = setup.page_size;
             break;
         case RegionSetup::Kind::dma: break;
         case RegionSetup::Kind::fast:
-            entry->kind = Kind::fast;
-            entry->valid = false;
-            entry->pages.resize(setup.max_pages);
+            entry.kind = Kind::fast;
+            entry.valid = false;
+            entry.pages.resize(setup.max_pages);
             break;
     }
-    return entry;
+    return {};
 }
 
 Result<KeyTable::Key> KeyTable::add_window(std::uint64_t domain, ibv_mw_type type) {

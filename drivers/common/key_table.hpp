@@ -120,7 +120,7 @@ private:
     /// Made from a reference, which it holds without allocating.
     using Visitor = std::function<void(MutableBytes)>;
 
-    static Result<std::unique_ptr<Entry>> make_region(std::uint64_t domain, const driver::RegionSetup& setup);
+    static Result<> describe(Entry& entry, std::uint64_t domain, const driver::RegionSetup& setup);
     Result<Key> add(std::unique_ptr<Entry> entry);
     void dispose(std::unique_ptr<Entry> entry) const noexcept;
     bool access_indirectly(const Accessor& who, std::uint32_t key, Range range, const Visitor& visit) const noexcept;

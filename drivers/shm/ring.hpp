@@ -17,7 +17,7 @@ namespace rpdk::shm {
 /// A packet, after a GRH if it has one.
 inline constexpr std::uint32_t max_record = grh_bytes + ib::max_payload_header + 4096;
 
-struct RingMemory {
+struct RingMemory {  // NOLINT(clang-analyzer-optin.performance.Padding): it keeps the two ends' lines apart.
     static constexpr std::uint32_t slot_count = 1024;
     static constexpr std::uint32_t arena_bytes = 256 << 10;
 

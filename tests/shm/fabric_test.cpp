@@ -59,6 +59,16 @@ TEST_F(Fabric, AConnectionFindsTheDeviceThatHasItsEndpoint) {
               std::errc::network_unreachable);
 }
 
+TEST_F(Fabric, AClientThatGivesGraceFindsALateListenerOnAnotherDevice) {
+    End client{near_device};
+    End server{far_device};
+    const Connection connection =
+        must(near_device.connect(client.qp, {localhost, 7000}, {.timeout = 20s, .grace = 20s}));
+    poll_for({&client, &server}, 5ms);
+    Listener listener = must(far_device.listen({localhost, 7000}));
+    EXPECT_TRUE(poll_until({&client, &server}, [&] { return listener.next_request().has_value(); }));
+}
+
 TEST_F(Fabric, APathNeedsALidOrTheGidOfADevice) {
     const ProtectionDomain pd = must(near_device.create_pd());
     ibv_ah_attr path{};

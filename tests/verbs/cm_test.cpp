@@ -80,6 +80,24 @@ TEST_F(Cm, TellsEachEndOnceOfADisconnectionAndFlushes) {
     }
 }
 
+TEST_F(Cm, TellsWhenAQpMayBeUsedAgain) {
+    establish();
+    ok(rdma_disconnect(client.id));
+    active.expect(RDMA_CM_EVENT_DISCONNECTED);
+    active.expect(RDMA_CM_EVENT_TIMEWAIT_EXIT);
+}
+
+TEST_F(Cm, MakesAPeerWithFewRetriesWaitLongForAReceive) {
+    constexpr int longest_delay = 0;
+    rdma_conn_param few = terms();
+    few.rnr_retry_count = 3;
+    server.emplace(Owned{request().id}).accept(few);
+    active.expect(RDMA_CM_EVENT_ESTABLISHED);
+    EXPECT_EQ(client.query().rnr_retry, 3);
+    EXPECT_EQ(server->query().min_rnr_timer, longest_delay);
+    EXPECT_NE(client.query().min_rnr_timer, longest_delay);
+}
+
 TEST_F(Cm, DisconnectsAnIdThatIsDestroyed) {
     establish();
     server.reset();

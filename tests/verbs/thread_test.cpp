@@ -175,7 +175,7 @@ TEST_F(Progress, GoesOnWhileTheProgramBlocksInPoll) {
 TEST(DeepQueues, OfLargeReadsAndWritesOnManyQpsPaceThemselves) {
     constexpr std::uint32_t size = 256 << 10;
     const char* const seconds = std::getenv("RPDK_SOAK_SECONDS");
-    const auto end = Clock::now() + std::chrono::seconds{seconds == nullptr ? 1 : std::stoi(seconds)};
+    const auto end = Clock::now() + std::chrono::seconds{seconds != nullptr ? std::stoi(seconds) : sanitized ? 1 : 4};
     const Owned context{open_device()};
     in_threads(8, [&](unsigned self) {
         End client{context, IBV_QPT_RC, 2 * size};
