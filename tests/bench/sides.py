@@ -81,7 +81,7 @@ class Ucx:
 
         def start(cpu, *arguments):
             return launch.Process(["stdbuf", "-oL", "ucx_perftest", "-c", cpu, "-p", port, *arguments],
-                                  env=os.environ | {"UCX_TLS": "sm"})
+                                  env=os.environ | {"UCX_TLS": "sm", "LD_LIBRARY_PATH": ""})  # Not RPDK's verbs.
 
         with start(launch.SERVER_CPU) as server:
             server.await_text("Waiting")
