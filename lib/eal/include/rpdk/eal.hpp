@@ -13,7 +13,7 @@
 namespace rpdk {
 
 /// DPDK's environment, and the RDMA devices that its arguments name. The EAL is cleaned up when this and every device
-/// are gone.
+/// are gone; with a memif port, which would crash that, only its ports are closed.
 class Eal {
 public:
     /// Takes a command line: the program's name, EAL arguments and, after "--", the program's own. It opens each
